@@ -1,0 +1,55 @@
+"""From unlabelled images to a published classifier.
+
+Each command is a function of the same name, with the command's flags as keywords:
+
+    encoder = maekit.mae(data="photos", out="runs/mae")
+    classifier = maekit.classify(init=encoder, data="labelled", out="runs/classify", optim={"lr": 1e-3})
+    print(maekit.evaluate(model=classifier, data="test").top1)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from maekit.errors import MaekitError as MaekitError
+
+if TYPE_CHECKING:
+    from maekit.apply.embed import embed as embed
+    from maekit.apply.evaluate import evaluate as evaluate
+    from maekit.apply.predict import predict as predict
+    from maekit.apply.probe import probe as probe
+    from maekit.apply.reconstruct import reconstruct as reconstruct
+    from maekit.finetune.classify import classify as classify
+    from maekit.finetune.distill import distill as distill
+    from maekit.hub.export import export as export
+    from maekit.hub.publish import publish as publish
+    from maekit.packing import shard as shard
+    from maekit.pretrain.mae import mae as mae
+    from maekit.pretrain.simmim import simmim as simmim
+    from maekit.tour import demo as demo
+
+# Name to module and summary. A stage is imported when first used, as torch takes seconds.
+STAGES = {
+    "shard": ("packing", "pack images into WebDataset shards"),
+    "mae": ("pretrain.mae", "pretrain a ViT as a masked autoencoder"),
+    "simmim": ("pretrain.simmim", "pretrain a Swin with SimMIM"),
+    "classify": ("finetune.classify", "fine-tune a classifier, or train one from scratch"),
+    "distill": ("finetune.distill", "train a small student from a teacher"),
+    "probe": ("apply.probe", "score frozen features with a linear probe and kNN"),
+    "evaluate": ("apply.evaluate", "measure a classifier on labelled images"),
+    "predict": ("apply.predict", "write each image's class and score to a CSV file"),
+    "embed": ("apply.embed", "write each image's features to a Parquet file"),
+    "reconstruct": ("apply.reconstruct", "draw images as they are, masked and rebuilt"),
+    "export": ("hub.export", "convert a model for ONNX or transformers"),
+    "publish": ("hub.publish", "upload a model to the Hugging Face Hub"),
+    "demo": ("tour", "run the whole pipeline on embedded digits"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in STAGES:
+        raise AttributeError(f"module 'maekit' has no attribute {name!r}")
+    return getattr(import_module(f"maekit.{STAGES[name][0]}"), name)
+
+
+def __dir__() -> list[str]:
+    return ["MaekitError", *STAGES]

@@ -1,0 +1,40 @@
+"""What the loader hands to the loop, and the loop to an objective."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+Size = tuple[int, int]  # height, width
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor  # (B, 3, H, W): uint8 from the loader, normalised floats by the time an objective sees it
+    targets: Tensor  # (B, classes): the weight of each class, all zero for an image without a label
+    seeds: Tensor  # (B,) int64, kept on the host: every random choice about a sample derives from its seed
+    paths: list[str] = field(default_factory=list)
+    unreadable: dict[str, str] = field(default_factory=dict)  # path to reason
+    step: int = 0  # the step whose views these are
+    first_row: int = 0  # where this part starts in the global batch
+    teacher_logits: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def to(self, device: torch.device) -> Self:
+        images, targets = (part.to(device, non_blocking=True) for part in (self.images, self.targets))
+        return replace(self, images=images, targets=targets)
+
+    def pin_memory(self) -> Self:
+        return replace(self, images=self.images.pin_memory(), targets=self.targets.pin_memory())
+
+    def device_seeds(self) -> Tensor:
+        return self.seeds.to(self.images.device, non_blocking=True)
+
+    @classmethod
+    def blank(cls, count: int, size: Size, classes: int, device: torch.device) -> Self:
+        """A batch of the right shapes for any objective, for measuring memory."""
+        targets = torch.zeros(count, classes, device=device)
+        return cls(torch.zeros(count, 3, *size, device=device), targets, torch.arange(count), teacher_logits=targets)

@@ -1,0 +1,87 @@
+"""Messages and progress. They go to stderr, from the first process only; results go to stdout."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+from typing import Self, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+T = TypeVar("T")
+_PLAIN_LINE_SECONDS = 10
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that a file name cannot steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    if is_first_process():
+        _console.print(printable(text), soft_wrap=True)
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    if not is_first_process():
+        return
+    table = Table(box=None, pad_edge=False)
+    for column, title in enumerate(header):
+        table.add_column(title, justify="right" if column else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160).print(table)
+
+
+class Bar:
+    """A progress bar on a terminal, and a plain line now and then anywhere else."""
+
+    def __init__(self, title: str, total: int, done: int = 0, *, hidden: bool = False) -> None:
+        self._title, self._total, self._done, self._done_at_start = title, total, done, done
+        self._started = self._last_line = time.monotonic()
+        self._hidden, self._live = hidden, _console.is_terminal and is_first_process() and not hidden
+        columns = (BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.fields[note]}", markup=False))
+        self._progress = Progress(
+            title, *columns, TimeRemainingColumn(), console=_console, refresh_per_second=2, redirect_stdout=False
+        )
+        self._task = self._progress.add_task(title, total=total, completed=done, note="")
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._progress.stop()
+
+    def advance(self, count: int = 1) -> None:
+        self._done += count
+        self._progress.advance(self._task, count)
+
+    def note(self, text: str = "", *, always: bool = False) -> None:
+        self._progress.update(self._task, note=text)
+        now = time.monotonic()
+        if self._live or self._hidden or not (always or now - self._last_line > _PLAIN_LINE_SECONDS):
+            return
+        self._last_line = now
+        pace = (now - self._started) / max(1, self._done - self._done_at_start)
+        left = timedelta(seconds=round(pace * (self._total - self._done)))
+        say("  ".join(filter(None, [f"{self._title} {self._done}/{self._total}", text, f"{left} left"])))
+
+
+def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+    with Bar(title, total) as bar:
+        for item in items:
+            yield item
+            bar.advance()
+            bar.note()

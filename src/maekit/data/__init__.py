@@ -1,0 +1,1 @@
+"""Sources, sample order, decoding, augmentation and packing."""

@@ -1,0 +1,45 @@
+"""Spreading independent jobs over the machine's cores."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context, parent_process
+from typing import Any, TypeVar
+
+from joblib import cpu_count
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+_work: Any = None
+
+
+def parallel_map(work: Callable[[Job], Result], jobs: Sequence[Job], workers: int | None = None) -> Iterator[Result]:
+    """Results in the order of the jobs. `work` reaches each process once, so it may be large."""
+    workers = min(len(jobs), cpu_count() if workers is None else workers)
+    if workers <= 1:
+        yield from map(work, jobs)
+        return
+    context = get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(workers, context, initializer=_start_worker, initargs=(work,))
+    try:
+        yield from pool.map(_do, jobs)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(work: Any) -> None:
+    global _work
+    _work = work
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _do(job: Any) -> Any:
+    return _work(job)

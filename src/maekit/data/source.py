@@ -1,0 +1,153 @@
+"""The one shape that all data takes: shards of known length whose samples can be read in any order."""
+
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from maekit.errors import UnreadableImage, require
+from maekit.files import digest
+
+Labels = tuple[str, ...]  # empty for an unlabelled image
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """How sources are read. Most need none of this."""
+
+    image_field: str | None = None
+    """The column, or tar member extension, that holds the image."""
+    label_field: str | None = None
+    """The column, tar member extension or JSON key that holds the label."""
+    label_separator: str | None = None
+    """Splits one label cell into several labels, for multi-label data."""
+    class_names: str | None = None
+    """A text file with one class name per line, for data whose labels are indices."""
+    cache_gb: float = 50.0
+    """Disk space for remote and compressed shards."""
+    open_shards: int | None = None
+    """How many shards a batch draws from. By default up to 32."""
+
+    def __post_init__(self) -> None:
+        require(self.cache_gb > 0, "--source.cache_gb must be positive.")
+        require(self.open_shards is None or self.open_shards > 0, "--source.open_shards must be positive.")
+
+
+@dataclass(frozen=True)
+class Contents:
+    paths: Sequence[str]
+    labels: Sequence[Labels]
+    read: Callable[[int], bytes]
+
+
+class Shard(ABC):
+    count: int
+    cache_share: float = 0.0  # the part of the shard cache that it fills while it is being read
+
+    @abstractmethod
+    def open(self) -> Contents: ...
+
+    def prefetch(self) -> None:  # noqa: B027 - only remote shards have anything to do
+        """Say that this shard is, or soon will be, in use."""
+
+
+@dataclass(frozen=True)
+class Census:
+    classes: dict[str, int]  # images per class, in the order of the class ids
+    labelled: int
+    multi_label: bool
+
+    @classmethod
+    def of(cls, labels: Iterable[Labels], known_classes: Sequence[str] = ()) -> Self:
+        label_sets = Counter(labels)
+        counts: Counter[str] = Counter()
+        for names, images in label_sets.items():
+            counts.update(dict.fromkeys(names, images))
+        ordered = [*known_classes, *sorted(counts.keys() - set(known_classes), key=natural_order)]
+        return cls(
+            {name: counts[name] for name in ordered},
+            label_sets.total() - label_sets[()],
+            any(len(names) > 1 for names in label_sets),
+        )
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # safe to show: it holds no credentials
+    shards: Sequence[Shard]
+    fingerprint: str  # the same for a copy of the data somewhere else
+    modified: str = ""  # changes with any file's modification time
+    shuffled: bool = False  # whether each shard is known to be a random sample of the whole
+    known_classes: Sequence[str] = ()
+    known_census: Census | None = None
+
+    @cached_property
+    def count(self) -> int:
+        return sum(shard.count for shard in self.shards)
+
+    @cached_property
+    def census(self) -> Census:
+        return self.known_census or Census.of(self.labels(), self.known_classes)
+
+    def labels(self) -> Iterator[Labels]:
+        for shard in self.shards:
+            yield from shard.open().labels
+
+    def select(self, chosen: np.ndarray) -> Self:
+        """The samples that a mask over the whole source picks."""
+        masks = np.split(chosen, np.cumsum([shard.count for shard in self.shards])[:-1])
+        parts = [Part(shard, np.flatnonzero(mask)) for shard, mask in zip(self.shards, masks, strict=True)]
+        return replace(
+            self,
+            shards=[part for part in parts if part.count],
+            fingerprint=digest(self.fingerprint, np.packbits(chosen).tobytes().hex()),
+            known_classes=list(self.census.classes),
+            known_census=None,
+        )
+
+
+Splits = dict[str, Callable[[], Source]]  # opened on demand, as listing a split can be slow
+
+
+class Part(Shard):
+    """Some of another shard's samples."""
+
+    def __init__(self, whole: Shard, indices: np.ndarray) -> None:
+        self.whole, self.indices = whole, indices
+        self.count, self.cache_share = len(indices), whole.cache_share
+
+    def open(self) -> Contents:
+        whole, indices = self.whole.open(), self.indices.tolist()
+        paths, labels = [whole.paths[i] for i in indices], [whole.labels[i] for i in indices]
+        return Contents(paths, labels, lambda index: whole.read(indices[index]))
+
+    def prefetch(self) -> None:
+        self.whole.prefetch()
+
+
+def spot_check(shard: Shard) -> int:
+    """A checksum of a few samples. It tells apart sets whose files have the same names and sizes."""
+    contents, crc = shard.open(), 0
+    for index in range(0, shard.count, shard.count // 8 + 1):
+        with suppress(UnreadableImage):
+            crc = zlib.crc32(contents.read(index), crc)
+    return crc
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """Sorts `2` before `10`."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]{1,18})", name))], name
+
+
+def split_name(name: str) -> str:
+    """One spelling for each of the usual splits."""
+    spellings = {"training": "train", "val": "validation", "valid": "validation", "testing": "test"}
+    lowered = name.lower()
+    return spellings.get(lowered, lowered if lowered in spellings.values() else name)

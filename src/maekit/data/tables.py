@@ -1,0 +1,114 @@
+"""Label tables: CSV, TSV and JSON Lines, as people save them."""
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from maekit.data.folders import files_source, find_files
+from maekit.data.labels import LABEL_FIELDS, find_field, parse_labels
+from maekit.data.source import Labels, Source, SourceOptions
+from maekit.errors import MaekitError, require, some
+
+TABLE_EXTENSIONS = frozenset(["csv", "tsv", "jsonl", "ndjson"])
+TABLES_BESIDE_IMAGES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "labels.csv", "labels.tsv", "labels.jsonl")
+_PATH_FIELDS = ("file_name", "filename", "path", "file", "filepath", "file_path", "image", "image_path", "image_name")
+_FORMULA_START = r"[=+\-@\t\r]"
+
+Row = tuple[int, dict[str, Any]]  # with its line number
+
+
+def as_text_cell(text: str) -> str:
+    """Put an apostrophe before what a spreadsheet would run as a formula. `open_table` takes it off again."""
+    return f"'{text}" if re.match(f"'*{_FORMULA_START}", text) and not re.fullmatch(r"-[0-9.]+", text) else text
+
+
+def _from_text_cell(text: str) -> str:
+    return text[1:] if re.match(f"'+{_FORMULA_START}", text) else text
+
+
+def open_table(table: Path, options: SourceOptions, *, whole_folder: bool = False) -> Source:
+    """With `whole_folder`, images beside the table that it does not list are kept as unlabelled."""
+    try:
+        text = table.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise MaekitError(f"{table} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    is_json = table.suffix.lower() in (".jsonl", ".ndjson")
+    rows = list(_json_rows(text, table) if is_json else _delimited_rows(text, table, options))
+    require(rows, f"{table} lists no images.")
+    fields = dict.fromkeys(name for _, row in rows for name in row)
+    path_field = find_field(fields, options.image_field, _PATH_FIELDS, "--source.image_field", str(table))
+    label_field = find_field(fields, options.label_field, LABEL_FIELDS, "--source.label_field", str(table))
+    require(path_field, f"{table} has no file_name column, only {some(fields)}. Name it with --source.image_field.")
+
+    labels: dict[str, Labels] = {}
+    for line, row in rows:
+        path = str(row.get(path_field or "") or "").strip().replace("\\", "/")
+        require(path, f"{table}, line {line}: the {path_field} cell is empty.")
+        path, names = os.path.normpath(path), parse_labels(row.get(label_field or ""), options.label_separator)
+        earlier = labels.setdefault(path, names)
+        require(
+            earlier == names or options.label_separator,
+            f"{table}, line {line}: {path!r} is listed again with another label. Remove one of the rows, "
+            "or set --source.label_separator if images have several labels.",
+        )
+        labels[path] = tuple(dict.fromkeys(earlier + names))
+    require(
+        any((table.parent / path).is_file() for path in labels),
+        f"None of the files in {table} exists, such as {next(iter(labels))!r}. Paths are relative to the table.",
+    )
+    _drop_float_tails(labels)
+    if whole_folder:
+        listed = {os.path.abspath(table.parent / path) for path in labels}
+        labels |= {path: () for path in find_files(table.parent) if os.path.abspath(table.parent / path) not in listed}
+    paths = sorted(labels)  # so that sorting the table does not change a run
+    return files_source(str(table), table.parent, paths, [labels[path] for path in paths])
+
+
+def _drop_float_tails(labels: dict[str, Labels]) -> None:
+    """A column of class indices with a blank in it comes out of pandas as `3.0`."""
+    if all(re.fullmatch(r"[0-9]+\.0", name) for names in labels.values() for name in names):
+        labels.update({path: tuple(name.removesuffix(".0") for name in names) for path, names in labels.items()})
+
+
+def _json_rows(text: str, table: Path) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            try:
+                yield number, dict(json.loads(line).items())
+            except (ValueError, AttributeError):
+                raise MaekitError(f"{table}, line {number}: expected one JSON object per line.") from None
+
+
+def _delimited_rows(text: str, table: Path, options: SourceOptions) -> Iterator[Row]:
+    lines = io.StringIO(text).readlines()
+    header_line, delimiter = _find_header(lines, table, options)
+    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True)
+    header = [name.strip() for name in next(reader)]
+    for cells in reader:
+        cells, line = [_from_text_cell(cell.strip()) for cell in cells], header_line + reader.line_num
+        require(
+            not any(cells[len(header) :]),
+            f"{table}, line {line}: more cells than the header has. Put quotes around text with {delimiter!r} in it.",
+        )
+        require(not any("\n" in cell for cell in cells[:2]), f"{table}, line {line}: a quote is never closed.")
+        if any(cells) and cells != header:
+            yield line, dict(zip(header, cells, strict=False))
+
+
+def _find_header(lines: list[str], table: Path, options: SourceOptions) -> tuple[int, str]:
+    """The header is the first line that some delimiter splits into cells of which one names the files."""
+    names = [options.image_field.lower().replace(" ", "_")] if options.image_field else _PATH_FIELDS
+    for number, line in enumerate(lines[:20]):
+        for delimiter in sorted(",;\t|", key=line.count, reverse=True):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if find_field(cells, None, names, "", ""):
+                return number, delimiter
+    raise MaekitError(
+        f"{table} has no header with a {options.image_field or 'file_name'} column. "
+        "Start it with `file_name,label`, or name the column with --source.image_field."
+    )

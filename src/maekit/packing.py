@@ -1,0 +1,110 @@
+"""The `shard` stage: pack any source into WebDataset shards."""
+
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from maekit.console import Bar, say
+from maekit.data.discover import open_splits
+from maekit.data.manifest import MANIFEST, UNFINISHED, ListedSplit, manifest_json
+from maekit.data.pack import Packer
+from maekit.data.parallel import parallel_map
+from maekit.data.source import Census, Labels, Source, SourceOptions, natural_order
+from maekit.data.unreadable import Unreadable
+from maekit.errors import MaekitError, require
+from maekit.files import cache_folder, digest, remove_partials, write_json
+from maekit.stage import Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardConfig:
+    """Pack images into shuffled WebDataset shards."""
+
+    data: str
+    """An image folder, a label table, other shards or a Hugging Face data set."""
+    out: str
+    """A new or empty folder."""
+    max_side: int | None = None
+    """Shrink larger images to this many pixels on their longer side, as JPEG. Otherwise bytes are kept as they are."""
+    shard_size: int | None = None
+    """The most images in a shard. By default about 200 MB of them, and at most 10,000."""
+    seed: int = 0
+    workers: int | None = None
+    max_unreadable: float | None = None
+    """The share of unreadable images at which to stop. By default 1%, or ten files in a small set."""
+    source: SourceOptions = field(default_factory=SourceOptions)
+
+    def __post_init__(self) -> None:
+        for name in ("max_side", "shard_size"):
+            require((value := getattr(self, name)) is None or value > 0, f"--{name} must be positive.")
+        require(self.seed >= 0, "--seed cannot be negative.")
+
+
+def run(config: ShardConfig) -> Path:
+    out = Path(config.out).expanduser()
+    sources = {split: open_split() for split, open_split in open_splits(config.data, config.source).items()}
+    fingerprints = {split: source.fingerprint for split, source in sources.items()}
+    recipe = digest(fingerprints, config.max_side, config.shard_size, config.seed)
+    try:
+        with FileLock(cache_folder("locks") / digest(out.resolve()), timeout=0):
+            if _already_packed(out, recipe):
+                say(f"{out} already holds these shards.")
+            else:
+                _pack(config, sources, out, recipe)
+    except Timeout:
+        raise MaekitError(f"Another process is packing into {out}. Wait for it, or choose a new --out.") from None
+    return out
+
+
+def _already_packed(out: Path, recipe: str) -> bool:
+    if (out / UNFINISHED).exists():  # only our own files are cleared away
+        for tar in out.glob("*-" + "[0-9]" * 6 + ".tar"):
+            tar.unlink()
+        (out / MANIFEST).unlink(missing_ok=True)
+        shutil.rmtree(out / "index", ignore_errors=True)
+        remove_partials(out)
+        return False
+    if (out / MANIFEST).exists() and json.loads((out / MANIFEST).read_bytes()).get("maekit", {}).get(
+        "packed_from"
+    ) == recipe:
+        for open_split in open_splits(str(out), SourceOptions()).values():
+            open_split()  # raises if a shard has since gone missing or changed
+        return True
+    require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} is not empty. Choose a new --out.")
+    return False
+
+
+def _pack(config: ShardConfig, sources: dict[str, Source], out: Path, recipe: str) -> None:
+    # One list for all splits, so that the index in `.cls` means the same in each.
+    stated = dict.fromkeys(name for source in sources.values() for name in source.known_classes)
+    found = {name for source in sources.values() for name in source.census.classes}
+    classes = [*stated, *sorted(found - stated.keys(), key=natural_order)]
+    class_ids = {name: index for index, name in enumerate(classes)}
+    total = sum(source.count for source in sources.values())
+    unreadable, splits = Unreadable(total, config.max_unreadable), {}
+
+    out.mkdir(parents=True, exist_ok=True)
+    (out / UNFINISHED).touch()
+    with Bar("shard", total) as bar:
+        for split, source in sources.items():
+            packer = Packer(source, split, out, class_ids, config.seed, config.max_side, config.shard_size)
+            shards, labels = [], list[Labels]()
+            for written in parallel_map(packer, range(packer.shard_count), config.workers):
+                unreadable.add(written.unreadable)
+                shards.append(written.shard)
+                labels += written.labels
+                bar.advance(written.shard.count + len(written.unreadable))
+                bar.note()
+            splits[split] = ListedSplit(shards, Census.of(labels, classes))
+    write_json(out / MANIFEST, manifest_json(splits, recipe))
+    (out / UNFINISHED).unlink()
+    unreadable.summarise()
+    for split, listed in splits.items():
+        count = sum(shard.count for shard in listed.shards)
+        say(f"{out}: {count:,} {split} images, {len(classes):,} classes, {len(listed.shards):,} shard(s)")
+
+
+shard = Stage("shard", ShardConfig, run)
