@@ -1,0 +1,88 @@
+"""Muon and LARS. Like torch's fused AdamW, they skip a step when `found_inf` is 1, without asking the device."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 5
+_STACKED_ELEMENTS = 2**22
+
+
+class Skippable(Optimizer):
+    found_inf: Tensor
+
+    def momentum(self, parameter: Tensor) -> Tensor:
+        state = self.state[parameter]
+        if not state:
+            state["momentum"] = torch.zeros_like(parameter)
+        return state["momentum"]
+
+
+class Muon(Skippable):
+    """Orthogonalised momentum (Jordan et al., 2024), scaled to the size of AdamW's updates (Liu et al., 2025).
+
+    Matrices of one shape are orthogonalised together, which is much quicker for small ones.
+    """
+
+    def __init__(self, groups: Iterable[dict[str, Any]], dtype: torch.dtype, momentum: float = 0.95) -> None:
+        super().__init__(groups, {"lr": 0.0})
+        self.dtype, self.beta = dtype, momentum
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        go, by_shape = 1 - self.found_inf, defaultdict(list)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                by_shape[parameter.shape].append((parameter, group))
+        for shape, members in by_shape.items():
+            together = max(1, _STACKED_ELEMENTS // shape.numel())
+            for start in range(0, len(members), together):
+                self._update(members[start : start + together], go)
+
+    def _update(self, members: list[tuple[Any, dict[str, Any]]], go: Tensor) -> None:
+        gradients = torch.stack([parameter.grad for parameter, _ in members]).nan_to_num_(0, 0, 0)
+        momenta = [self.momentum(parameter) for parameter, _ in members]
+        averaged = torch.stack(momenta).lerp_(gradients, go * (1 - self.beta))
+        torch._foreach_copy_(momenta, averaged.unbind())
+        updates = orthogonalise(gradients.lerp_(averaged, self.beta).to(self.dtype)).float()
+        updates *= go * 0.2 * max(updates.shape[1:]) ** 0.5
+        for (parameter, group), update in zip(members, updates, strict=True):
+            parameter.sub_(update.addcmul_(parameter, go, value=group["weight_decay"]), alpha=group["lr"])
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring the singular values of (N, rows, columns) matrices near 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT.contiguous()).mT
+    a, b, c = _NEWTON_SCHULZ
+    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = matrices @ matrices.mT
+        matrices = a * matrices + (b * gram + c * (gram @ gram)) @ matrices
+    return matrices
+
+
+class Lars(Skippable):
+    """SGD with momentum whose step for each matrix is in proportion to its norm (You et al., 2017)."""
+
+    def __init__(self, groups: Iterable[dict[str, Any]], momentum: float = 0.9, trust: float = 0.001) -> None:
+        super().__init__(groups, {"lr": 0.0})
+        self.beta, self.trust = momentum, trust
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        go = 1 - self.found_inf
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                update = parameter.grad.nan_to_num(0, 0, 0).add_(parameter, alpha=group["weight_decay"])
+                if parameter.ndim > 1:
+                    norms = parameter.norm(), update.norm()
+                    update *= torch.where(norms[0] * norms[1] > 0, self.trust * norms[0] / norms[1], 1)
+                momentum = self.momentum(parameter)
+                momentum.lerp_(self.beta * momentum + update, go)
+                parameter.sub_(momentum * go, alpha=group["lr"])

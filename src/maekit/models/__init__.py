@@ -1,0 +1,1 @@
+"""Building timm backbones, reading foreign weights and saving model folders."""

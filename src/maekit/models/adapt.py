@@ -1,0 +1,87 @@
+"""Carrying weights into a network with another head, pooling, image size or window."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maekit.batch import Size
+from maekit.models.keys import Weights
+from maekit.models.spec import Model, load_strictly
+
+_POOLING_NORMS = ("norm.", "fc_norm.")  # a ViT has one or the other, by its pooling
+_BIAS_TABLE = ".relative_position_bias_table"
+
+
+def transfer(source: Model, target: Model, origin: str) -> list[str]:
+    """Fill the target's network, and say what is new or resized. Any other difference is an error."""
+    weights, fresh = dict(source.network.state_dict()), target.network.state_dict()
+    notes = _carry_head(source, target, weights)
+    new = head_names(target.network) - weights.keys()
+    if hasattr(source.network, "fc_norm") and hasattr(target.network, "fc_norm"):
+        new |= {name for name in fresh if name.startswith(_POOLING_NORMS) and name not in weights}
+        weights = {name: t for name, t in weights.items() if name in fresh or not name.startswith(_POOLING_NORMS)}
+    notes += _carry_tokens(source.network, target.network, weights)
+    notes += _resize_bias_tables(source.network, target.network, weights)
+    load_strictly(target.network, weights | {name: fresh[name] for name in new}, origin)
+    return [f"new: {', '.join(sorted({name.rpartition('.')[0] for name in new})) or 'nothing'}", *notes]
+
+
+def head_names(network: Any) -> set[str]:
+    heads = network.get_classifier()
+    owned = {id(p) for head in (heads if isinstance(heads, tuple) else [heads]) for p in head.parameters()}
+    return {name for name, parameter in network.named_parameters() if id(parameter) in owned}
+
+
+def _carry_head(source: Model, target: Model, weights: Weights) -> list[str]:
+    """The head stays only for the same classes, in whatever order."""
+    old = {name: weights.pop(name) for name in head_names(source.network)}
+    before, after = source.spec.classes, target.spec.classes
+    if not before or sorted(before) != sorted(after):
+        return []
+    ids = {name: index for index, name in enumerate(before)}
+    order = list(range(len(before))) if before == after else [ids[name] for name in after]
+    for name in head_names(target.network):
+        if (tensor := old.get(name, old.get(name.replace("head_dist", "head")))) is not None:
+            weights[name] = tensor[order]
+    return ["head kept, as the classes are the same"]
+
+
+def _carry_tokens(source: Any, target: Any, weights: Weights) -> list[str]:
+    if "pos_embed" not in weights or not hasattr(target, "pos_embed") or not hasattr(target.patch_embed, "grid_size"):
+        return []
+    notes, before, after = [], source.patch_embed.grid_size, target.patch_embed.grid_size
+    if hasattr(target, "dist_token") and "dist_token" not in weights:
+        weights["dist_token"] = weights["cls_token"]
+        weights["pos_embed"] = torch.cat([weights["pos_embed"][:, :1], weights["pos_embed"]], dim=1)
+        notes.append("distillation token copied from the class token")
+    if before != after:
+        weights["pos_embed"] = resample_positions(weights["pos_embed"], before, after)
+        notes.append(f"positions resampled from {before[0]} x {before[1]} to {after[0]} x {after[1]}")
+    return notes
+
+
+def resample_positions(table: Tensor, before: Size, after: Size) -> Tensor:
+    """Rows for prefix tokens stay as they are."""
+    if before == after:
+        return table
+    prefix = table.shape[1] - before[0] * before[1]
+    grid = table[:, prefix:].unflatten(1, before).permute(0, 3, 1, 2)
+    resampled = F.interpolate(grid, after, mode="bicubic", antialias=True)
+    return torch.cat([table[:, :prefix], resampled.flatten(2).transpose(1, 2)], dim=1)
+
+
+def _resize_bias_tables(source: Any, target: Any, weights: Weights) -> list[str]:
+    resized, modules = 0, dict(target.named_modules())
+    for name in [name for name in weights if name.endswith(_BIAS_TABLE)]:
+        owner = name.removesuffix(_BIAS_TABLE)
+        if owner not in modules:
+            continue
+        before, after = (
+            (2 * module.window_size[0] - 1, 2 * module.window_size[1] - 1)  # offsets between two tokens of a window
+            for module in (source.get_submodule(owner), modules[owner])
+        )
+        weights[name] = resample_positions(weights[name][None], before, after)[0]
+        resized += before != after
+    return [f"{resized} window bias tables resized"] if resized else []

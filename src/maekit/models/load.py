@@ -1,0 +1,123 @@
+"""From what the user typed as M to a model with its weights."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+import timm
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from maekit.checkpoint_file import VERSION_KEY, is_whole, read_tensors
+from maekit.errors import MaekitError, first_line, require
+from maekit.models.folder import CONFIG, DECODER, WEIGHTS, read_timm_folder
+from maekit.models.foreign import read_official, read_transformers
+from maekit.models.keys import under
+from maekit.models.spec import Model, ModelSpec, build, load_strictly
+
+_PICKLED_WEIGHTS = "pytorch_model.bin"
+_FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors")
+
+
+def load_model(name: str) -> Model:
+    """A run folder, a model folder, a checkpoint file or a Hub id. The network is in evaluation mode."""
+    path = Path(name).expanduser()
+    try:
+        if folder := model_folder(name):
+            model = _read_folder(folder, name)
+        elif path.is_file():
+            model = _read_file(path)
+        else:
+            require(
+                not (path / "checkpoints").exists(), f"The run {name} has not finished. Name one of its checkpoints."
+            )
+            require(not path.exists(), f"{name} is not a run or model folder: it has no {CONFIG}.")
+            model = _download(name)
+    except (SafetensorError, json.JSONDecodeError, KeyError) as error:
+        raise MaekitError(f"The model {name} is damaged or incomplete: {first_line(error)}") from None
+    model.network.eval()
+    return model
+
+
+def load_classifier(name: str) -> Model:
+    model = load_model(name)
+    require(
+        model.spec.classes, f"{name} is an encoder with no trained head. Run `maekit classify --init {name}` first."
+    )
+    return model
+
+
+def model_folder(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    candidates = [path.parent] if path.name == WEIGHTS else [path, path / "model"]
+    return next((folder for folder in candidates if (folder / CONFIG).is_file()), None)
+
+
+def _read_folder(folder: Path, origin: str) -> Model:
+    config: dict[str, Any] = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
+    safe = (folder / WEIGHTS).exists()
+    require(safe or (folder / _PICKLED_WEIGHTS).exists(), f"{origin} has no {WEIGHTS}.")
+    if "architecture" in config:
+        return read_timm_folder(folder, config, origin)
+    weights = load_file(folder / WEIGHTS) if safe else read_tensors(folder / _PICKLED_WEIGHTS)
+    return read_transformers(folder, config, weights, origin)
+
+
+def _read_file(file: Path) -> Model:
+    stored = load_file(file) if file.suffix == ".safetensors" else read_tensors(file)
+    if VERSION_KEY not in stored:
+        return read_official(stored, file)
+    require(is_whole(file), f"The checkpoint {file} is damaged. Use an earlier one.")
+    return _from_checkpoint(stored, str(file))
+
+
+def _from_checkpoint(stored: dict[str, Any], origin: str) -> Model:
+    spec = ModelSpec.from_json(json.loads(stored["model"]))
+    network = build(spec)
+    load_strictly(network, stored["average"] or under("network.", stored["objective"]), origin)
+    return Model(spec, network, under("decoder.", stored["objective"]))
+
+
+def _download(name: str) -> Model:
+    repository = name.removeprefix("hf-hub:")
+    if "/" not in repository and timm.is_model(repository):
+        repository = f"timm/{_with_tag(repository)}"
+    is_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository) and not repository.endswith(_FILE_ENDINGS)
+    require(is_id and not Path(repository).parent.exists(), f"The model {name} does not exist. Check the path.")
+
+    def fetch(file: str) -> Path | None:
+        with suppress(hub.errors.RemoteEntryNotFoundError):
+            return Path(hub.hf_hub_download(repository, file))
+        return None
+
+    def fetch_optional(file: str) -> Path | None:
+        with suppress(hub.errors.LocalEntryNotFoundError):  # offline, and it was not there when last asked
+            return fetch(file)
+        return None
+
+    try:
+        config = Path(hub.hf_hub_download(repository, CONFIG))
+        stored = json.loads(config.read_text(encoding="utf-8"))
+        if not fetch_optional(WEIGHTS):
+            fetch(_PICKLED_WEIGHTS)
+        if stored.get("maekit", {}).get("pretraining"):
+            fetch_optional(DECODER)
+        if "architecture" not in stored:
+            fetch_optional("preprocessor_config.json")
+        card = fetch_optional("README.md")
+    except (OSError, hub.errors.HfHubHTTPError, hub.errors.EntryNotFoundError) as error:
+        raise MaekitError(
+            f"{name} is neither a path that exists nor a Hub model in reach: {first_line(error)}"
+        ) from None
+    model = _read_folder(config.parent, name)
+    stated = (hub.metadata_load(card) or {}).get("license") if card else None
+    return replace(model, spec=replace(model.spec, base_model=repository, license=stated or model.spec.license))
+
+
+def _with_tag(architecture: str) -> str:
+    default = timm.get_pretrained_cfg(architecture)
+    return architecture if "." in architecture or not default else f"{architecture}.{default.tag}"

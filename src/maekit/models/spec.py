@@ -1,0 +1,139 @@
+"""Everything about a model except its weights, and the timm network that it describes."""
+
+import difflib
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import timm
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, ImageNetInfo
+from torch import Tensor, nn
+
+from maekit.batch import Size
+from maekit.errors import MaekitError, first_line, require, some
+
+# Width to: name, depth, heads.
+VIT_SIZES = {192: ("tiny", 12, 3), 384: ("small", 12, 6), 768: ("base", 12, 12), 1024: ("large", 24, 16)}
+DISTILLED_DEIT = "deit_base_distilled_patch16_224"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    architecture: str
+    image_size: Size
+    args: dict[str, Any] = field(default_factory=dict)  # for timm, beyond the image size and the number of classes
+    mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
+    std: tuple[float, ...] = IMAGENET_DEFAULT_STD
+    crop_pct: float = 0.875
+    squash: bool = False
+    interpolation: str = "bicubic"
+    classes: tuple[str, ...] = ()  # none for an encoder
+    multi_label: bool = False
+    license: str | None = None
+    base_model: str | None = None  # the Hub id of the published weights that it descends from
+    lineage: tuple[dict[str, Any], ...] = ()  # one entry per training stage, free of local paths
+    pretraining: dict[str, Any] | None = None  # the method and settings that its decoder belongs to
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()})
+
+    @property
+    def is_plain_vit(self) -> bool:
+        """A ViT as the original paper has it: no registers, layer scale or distillation token."""
+        return bool(re.fullmatch(r"(vit|deit)_(tiny|small|base|large|huge)_patch\d+_\d+", self.architecture))
+
+    @property
+    def is_swin(self) -> bool:
+        return bool(re.match(r"swin_(tiny|small|base|large)_", self.architecture))
+
+    @property
+    def timm_args(self) -> dict[str, Any]:
+        default = timm.get_pretrained_cfg(self.architecture)
+        return {**self.args, "img_size": list(self.image_size)} if default and default.fixed_input_size else self.args
+
+    def label_aliases(self) -> dict[str, int]:
+        """For ImageNet's classes: their synsets, and their short names where those are unambiguous."""
+        if len(self.classes) != 1000 or not self.classes[0].startswith("tench"):
+            return {}
+        short = [name.partition(",")[0] for name in self.classes]
+        aliases = {name: index for index, name in enumerate(short) if short.count(name) == 1}
+        return aliases | {synset: index for index, synset in enumerate(ImageNetInfo().label_names())}
+
+
+@dataclass(frozen=True)
+class Model:
+    spec: ModelSpec
+    network: Any
+    decoder: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.network.parameters())
+
+
+def unnamed_classes(count: int) -> tuple[str, ...]:
+    """For published weights that list no names. A thousand classes are ImageNet's, as in timm and transformers."""
+    return tuple(ImageNetInfo().label_descriptions(detailed=True) if count == 1000 else map(str, range(count)))
+
+
+def vit_architecture(width: int, depth: int, heads: int, patch: int, hidden: int) -> tuple[str, dict[str, Any]]:
+    """The nearest timm name, and the arguments that make it exact."""
+    name = f"vit_{VIT_SIZES.get(width, VIT_SIZES[768])[0]}_patch16_224"
+    return name, {
+        "embed_dim": width,
+        "depth": depth,
+        "num_heads": heads,
+        "patch_size": patch,
+        "mlp_ratio": hidden / width,
+    }
+
+
+def vit_shape(vit: Any) -> tuple[int, int, int, int, int]:
+    """The arguments of `vit_architecture` for a built ViT."""
+    block = vit.blocks[0]
+    return (
+        vit.embed_dim,
+        len(vit.blocks),
+        block.attn.num_heads,
+        vit.patch_embed.patch_size[0],
+        block.mlp.fc1.out_features,
+    )
+
+
+def require_architecture(name: str) -> None:
+    if not timm.is_model(name):
+        close = difflib.get_close_matches(name, timm.list_models(), 3)
+        raise MaekitError(f"timm has no architecture {name!r}." + (f" Did you mean {some(close)}?" if close else ""))
+
+
+def build(spec: ModelSpec, **training_args: Any) -> Any:
+    """A network with fresh weights. `training_args` are timm arguments that do not travel with the model."""
+    require_architecture(spec.architecture)
+    try:
+        network = timm.create_model(spec.architecture, num_classes=len(spec.classes), **spec.timm_args | training_args)
+    except (TypeError, AssertionError, ValueError, ZeroDivisionError) as error:
+        raise MaekitError(f"{spec.architecture} cannot be built with {spec.timm_args}: {first_line(error)}") from None
+    embedding = getattr(network, "patch_embed", None)
+    if getattr(embedding, "grid_size", None) and (patch := getattr(embedding, "patch_size", None)):
+        require(
+            spec.image_size[0] % patch[0] == 0 and spec.image_size[1] % patch[1] == 0,
+            f"The patch size {patch[0]} does not divide the image size {spec.image_size[0]} x {spec.image_size[1]}. "
+            "Change --image_size or --patch_size.",
+        )
+    return network
+
+
+def load_strictly(module: nn.Module, weights: dict[str, Tensor], origin: str) -> None:
+    wanted = module.state_dict()
+    problems = {
+        "lacks": [name for name in wanted if name not in weights],
+        "has no place for": [name for name in weights if name not in wanted],
+        "has another shape for": [n for n in wanted if n in weights and weights[n].shape != wanted[n].shape],
+    }
+    found = "; ".join(f"it {problem} {some(names, 3)}" for problem, names in problems.items() if names)
+    require(not found, f"{origin} does not fit the model: {found}.")
+    module.load_state_dict(weights)

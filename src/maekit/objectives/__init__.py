@@ -1,0 +1,1 @@
+"""The mathematics: modules from a batch to a dict of losses."""

@@ -1,0 +1,65 @@
+"""SimMIM (Xie et al., 2021): swap hidden patches for a token, run the whole Swin, predict pixels linearly."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maekit.batch import Batch
+from maekit.errors import require
+from maekit.objectives.patches import MaskedModel, patchify, pick
+
+
+class PixelHead(nn.Module):
+    """All that SimMIM adds to the encoder."""
+
+    def __init__(self, embed_width: int, feature_width: int, pixels: int) -> None:
+        super().__init__()
+        self.mask_token = nn.Parameter(torch.randn(1, 1, 1, embed_width) * 0.02)
+        self.pred = nn.Linear(feature_width, pixels)
+
+
+class SimMIM(MaskedModel):
+    """Hides squares as large as one token of the last stage: 32 pixels in the standard Swins."""
+
+    decoder: PixelHead
+
+    def __init__(self, network: Any, mask_ratio: float = 0.6) -> None:
+        super().__init__()
+        self.network, self.mask_ratio, self.normalise_targets = network, mask_ratio, False
+        self.tokens_per_side = 2 ** (len(network.layers) - 1)  # first-stage tokens along one square
+        side = network.patch_embed.patch_size[0] * self.tokens_per_side
+        self.patch = (side, side)
+        height, width = network.patch_embed.img_size
+        require(
+            height % side == 0 and width % side == 0,
+            f"SimMIM hides {side}-pixel squares of this Swin, which do not divide the image size {height} x {width}. "
+            f"Use an --image_size that is a multiple of {side}.",
+        )
+        squares = (height // side) * (width // side)
+        require(
+            0 < self.visible_count(squares) < squares,
+            f"--mask_ratio {mask_ratio} must leave some of the {squares} squares visible and hide others. "
+            "Change it, or use a larger --image_size.",
+        )
+        self.decoder = PixelHead(network.embed_dim, network.num_features, side * side * 3)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        patches = patchify(batch.images, self.patch)  # (B, squares, pixels)
+        visible, hidden = self.draw_mask(batch, patches.shape[1])
+        predicted = self.predict(batch.images, patches, visible, hidden)
+        return {"loss": F.l1_loss(predicted.float(), self.targets(patches, hidden))}
+
+    def visible_count(self, patch_count: int) -> int:
+        return patch_count - math.ceil(patch_count * self.mask_ratio)
+
+    def predict(self, images: Tensor, patches: Tensor, visible: Tensor, wanted: Tensor) -> Tensor:
+        swin = self.network
+        tokens = swin.patch_embed(images)  # (B, h, w, D)
+        shown = torch.zeros_like(patches[..., 0], dtype=torch.bool).scatter(1, visible, True)
+        shown = shown.unflatten(1, (images.shape[2] // self.patch[0], -1))
+        shown = shown.repeat_interleave(self.tokens_per_side, 1).repeat_interleave(self.tokens_per_side, 2)
+        features = swin.layers(torch.where(shown[..., None], tokens, self.decoder.mask_token))
+        return self.decoder.pred(swin.norm(pick(features.flatten(1, 2), wanted)))
