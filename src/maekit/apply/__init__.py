@@ -1,0 +1,1 @@
+"""Stages that use a trained model."""

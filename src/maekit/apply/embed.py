@@ -1,0 +1,63 @@
+"""The `embed` stage."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as parquet
+
+from maekit.apply.inference import ApplyConfig, Inference, output_file, start_alone
+from maekit.console import say
+from maekit.data.discover import open_everything
+from maekit.files import atomic
+from maekit.models.load import load_model
+from maekit.stage import Stage
+
+_ROW_GROUP_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedConfig(ApplyConfig):
+    """Write each image's features to a Parquet file with the columns path and embedding."""
+
+    out: str
+    """A .parquet file."""
+    pool: Literal["model", "mean", "none"] = "model"
+    """`model` is what the model's own head would read, `mean` averages the patch tokens, and `none` keeps them all."""
+
+
+def run(config: EmbedConfig) -> Path:
+    out = output_file(config.out, ".parquet", config.data)
+    runtime, source = start_alone(config, "embed"), open_everything(config.data, config.source)
+    inference = Inference(load_model(config.model), runtime, config.batch_size)
+    with atomic(out) as scratch, ExitStack() as stack:
+        writer, waiting = None, list[pa.Table]()
+        for batch in inference.batches(source, "embed"):
+            images = batch.images
+            features = (
+                inference.patch_tokens(images) if config.pool == "none" else inference.pooled(images, config.pool)
+            )
+            if len(waiting) * features.nbytes > _ROW_GROUP_BYTES and writer:
+                writer.write_table(pa.concat_tables(waiting))
+                waiting = []
+            waiting.append(_table(batch.paths, features.cpu().numpy()))
+            writer = writer or stack.enter_context(
+                parquet.ParquetWriter(scratch, waiting[0].schema, use_dictionary=False)
+            )
+        assert writer is not None  # a source without a readable image has been refused
+        writer.write_table(pa.concat_tables(waiting))
+    say(f"Wrote {out}.")
+    return out
+
+
+def _table(paths: list[str], features: np.ndarray) -> pa.Table:
+    column = pa.array(features.ravel())
+    for length in reversed(features.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, length)
+    return pa.table({"path": [path.encode(errors="backslashreplace").decode() for path in paths], "embedding": column})
+
+
+embed = Stage("embed", EmbedConfig, run)

@@ -1,0 +1,79 @@
+"""The `classify` stage: fine-tuning, or training from scratch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from maekit.apply.inference import Inference
+from maekit.data.discover import open_labelled, open_source
+from maekit.engine.devices import start
+from maekit.engine.run_folder import RunFolder
+from maekit.errors import MaekitError, require
+from maekit.models.load import load_model
+from maekit.models.spec import Model, ModelSpec
+from maekit.objectives.classification import Classification, LinearProbe
+from maekit.report.page import Findings
+from maekit.stage import Stage
+from maekit.training import supervised
+from maekit.training.backbone import starting_model
+from maekit.training.config import SMALL_SIDE, has_small_images
+from maekit.training.findings import classifier_findings
+from maekit.training.fit import Plan, fit, fitted_batch_size
+
+_FEW_IMAGES = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifyConfig(supervised.SupervisedConfig):
+    """Fine-tune a backbone to your classes, or train one from scratch."""
+
+    pool: Literal["avg", "token"] | None = None
+    """What a ViT's head reads. By default the mean of the patches after MAE, and otherwise as the model has it."""
+    freeze_backbone: bool = False
+    """Train only the head."""
+
+    def default_recipe(self) -> str:
+        source = open_source(_data(self), self.source)
+        if has_small_images(source) and (not self.init or max(load_model(self.init).spec.image_size) <= SMALL_SIDE):
+            return "tiny32"
+        if not self.init:
+            return "from_scratch"
+        return "frozen" if self.freeze_backbone else "few_images" if source.count < _FEW_IMAGES else "many_images"
+
+
+def run(config: ClassifyConfig) -> RunFolder:
+    require(config.init or not config.freeze_backbone, "--freeze_backbone needs trained weights from --init.")
+    runtime = start(config)
+    train, val = open_labelled(_data(config), config.val, config.source, config.val_share)
+    classes = list(train.census.classes)
+
+    def classifier_spec(spec: ModelSpec, init: Model | None) -> ModelSpec:
+        after_mae = init and not init.spec.classes and not config.freeze_backbone
+        pool = (config.pool or ("avg" if after_mae else None)) if spec.is_plain_vit else None
+        return supervised.with_head(spec, classes, supervised.is_multi_label(config, train, val), pool)
+
+    begin = starting_model(config, classifier_spec)
+    model, spec = begin.model, begin.model.spec
+    supervised.quieten_new_head(model.network, begin.init, classes)
+    kind = LinearProbe if config.freeze_backbone else Classification
+    objective = kind(model.network, supervised.label_loss(config, spec, train))
+    validator = val and supervised.Validator(spec, val, runtime, config.balance)
+
+    def conclude(_: RunFolder) -> Findings:
+        metrics = validator.measure(model.network) if validator else None
+        return classifier_findings(Inference(model, runtime), val or train, metrics)
+
+    stream = supervised.labelled_stream(config, train, fitted_batch_size(config, train.count))
+    prepare = supervised.augmenter(config, spec, runtime)
+    return fit(config, runtime, Plan("classify", begin, objective, [stream], prepare, conclude, val, validator))
+
+
+def _data(config: ClassifyConfig) -> str:
+    if config.data is None:
+        raise MaekitError("Name the labelled images with --data. `--data digits` tries the embedded ones.")
+    return config.data
+
+
+classify = Stage("classify", ClassifyConfig, run)
+
+if __name__ == "__main__":
+    classify.main()

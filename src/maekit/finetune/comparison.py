@@ -1,0 +1,54 @@
+"""Teacher and student side by side."""
+
+import time
+
+import torch
+
+from maekit.apply.inference import Inference
+from maekit.apply.metrics import Metrics
+from maekit.data.source import Source
+from maekit.finetune.teacher import Teacher
+from maekit.training.supervised import Validator
+
+_COMPARED_WITHOUT_VALIDATION = 512
+
+
+def compare(teacher: Teacher, student: Inference, source: Source, metrics: Metrics | None) -> list[list[str]]:
+    """Each model sees the images through its own preprocessing."""
+    if metrics:
+        taught = Validator(teacher.inference.model.spec, source, student.runtime, False)
+        teacher_metrics = taught.measure(teacher.inference.network)
+        top1 = [f"{teacher_metrics.top1:.2f}", f"{metrics.top1:.2f}"]
+        answers = [torch.from_numpy(teacher_metrics.predictions), torch.from_numpy(metrics.predictions)]
+    else:
+        positions, top1 = list(range(min(source.count, _COMPARED_WITHOUT_VALIDATION))), ["-", "-"]
+        answers = [_answers(model, source, positions) for model in (teacher.inference, student)]
+    agreement = 100 * (answers[0] == teacher.order.cpu()[answers[1]]).float().mean()
+    return [
+        ["model", "top1", "agreement", "parameters", "images/s"],
+        [
+            "teacher",
+            top1[0],
+            "100.00",
+            f"{teacher.inference.model.parameter_count:,}",
+            f"{_speed(teacher.inference):,.0f}",
+        ],
+        ["student", top1[1], f"{agreement:.2f}", f"{student.model.parameter_count:,}", f"{_speed(student):,.0f}"],
+    ]
+
+
+def _answers(model: Inference, source: Source, positions: list[int]) -> torch.Tensor:
+    batches = (
+        model.pick(source, positions[i : i + model.batch_size]) for i in range(0, len(positions), model.batch_size)
+    )
+    return torch.cat([model.logits(batch.images).argmax(dim=1).cpu() for batch in batches if len(batch)])
+
+
+def _speed(model: Inference) -> float:
+    """Images per second through the model alone: the quicker of two batches."""
+    images, seconds = torch.zeros(model.batch_size, 3, *model.model.spec.image_size, device=model.runtime.device), []
+    for _ in range(2):
+        started = time.perf_counter()
+        model.logits(images).cpu()
+        seconds.append(time.perf_counter() - started)
+    return model.batch_size / min(seconds)

@@ -1,0 +1,1 @@
+"""Stages that hand a model to other people and runtimes."""

@@ -1,0 +1,53 @@
+"""The `simmim` stage: masked pretraining of a Swin."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from maekit.data.discover import open_source
+from maekit.engine.devices import start
+from maekit.engine.run_folder import RunFolder
+from maekit.errors import require
+from maekit.models.spec import Model, ModelSpec
+from maekit.stage import Stage
+from maekit.training.backbone import starting_model
+from maekit.training.config import has_small_images
+from maekit.training.masked import PretrainConfig, open_unlabelled, pretrain, with_decoder_of_init
+
+_FEW_IMAGES = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimMIMConfig(PretrainConfig):
+    """Pretrain a Swin on unlabelled images with SimMIM."""
+
+    mask_ratio: float = 0.6
+    """The share of each image that is hidden."""
+
+    def default_recipe(self) -> str:
+        if self.data is None:
+            return "digits"
+        source = open_source(self.data, self.source)
+        if has_small_images(source):
+            return "tiny32"
+        return "few_images" if source.count < _FEW_IMAGES else "swin_tiny"
+
+
+def run(config: SimMIMConfig) -> RunFolder:
+    runtime, sources = start(config), open_unlabelled(config)
+    begin = starting_model(config, partial(_encoder_spec, config))
+    if begin.init and begin.init.decoder:
+        begin = with_decoder_of_init(begin)
+    return pretrain("simmim", config, runtime, begin, sources)
+
+
+def _encoder_spec(config: SimMIMConfig, spec: ModelSpec, _: Model | None) -> ModelSpec:
+    require(spec.is_swin, f"SimMIM needs a Swin, not {spec.architecture}. For a ViT, use `maekit mae`.")
+    return replace(
+        spec, classes=(), multi_label=False, pretraining={"method": "simmim", "mask_ratio": config.mask_ratio}
+    )
+
+
+simmim = Stage("simmim", SimMIMConfig, run)
+
+if __name__ == "__main__":
+    simmim.main()

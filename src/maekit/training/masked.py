@@ -1,0 +1,89 @@
+"""What MAE and SimMIM share as stages."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from maekit.apply.inference import Inference
+from maekit.apply.reconstruct import draw_reconstructions, masked_model
+from maekit.console import say
+from maekit.data.augment import AugmentConfig, Augmenter, Normaliser
+from maekit.data.digits import DIGITS
+from maekit.data.discover import EVALUATION, TRAINING, choose_split, open_source, open_splits
+from maekit.data.source import Source
+from maekit.data.stream import Stream
+from maekit.engine.devices import Runtime
+from maekit.engine.loop import Validation
+from maekit.engine.run_folder import RunFolder
+from maekit.errors import require
+from maekit.files import atomic
+from maekit.report.page import Findings
+from maekit.training.backbone import Start
+from maekit.training.config import TrainConfig
+from maekit.training.findings import attention_picture
+from maekit.training.fit import Plan, fit, fitted_batch_size
+
+_RECONSTRUCTIONS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainConfig(TrainConfig):
+    mask_ratio: float = 0.75
+    """The share of each image that is hidden."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.mask_ratio < 1, "--mask_ratio must be between 0 and 1.")
+
+
+def open_unlabelled(config: TrainConfig) -> tuple[Source, Source | None]:
+    if config.data is None:
+        say("No --data was given, so this run uses scikit-learn's handwritten digits.")
+    splits = open_splits(DIGITS if config.data is None else config.data, config.source)
+    train = choose_split(splits, TRAINING)
+    if config.val is not None:
+        return train, open_source(config.val, config.source, EVALUATION)
+    return train, splits["validation"]() if "validation" in splits else None
+
+
+def pretrain(
+    stage: str,
+    config: PretrainConfig,
+    runtime: Runtime,
+    start: Start,
+    sources: tuple[Source, Source | None],
+    predict_ratio: float | None = None,
+) -> RunFolder:
+    (train, val), model = sources, start.model
+    objective = masked_model(model, predict_ratio=predict_ratio)
+    stream = Stream(train, fitted_batch_size(config, train.count), config.seed, lanes=config.source.open_shards)
+
+    def validate(_: nn.Module) -> Validation:
+        """A lower loss does not mean better features, so the last weights are kept whatever it says."""
+        assert val is not None
+        inference, total = Inference(model, runtime), torch.zeros(2, dtype=torch.float64, device=runtime.device)
+        for batch in inference.batches(val, ""):
+            with torch.no_grad(), runtime.autocast():
+                total[0] += objective.eval()(batch)["loss"] * len(batch)
+                total[1] += len(batch)
+        loss, count = runtime.accelerator.reduce(total, "sum")
+        return Validation({"val_loss": float(loss / count)}, None)
+
+    def conclude(folder: RunFolder) -> Findings:
+        inference, shown = Inference(model, runtime), val or train
+        if runtime.rank:
+            return Findings()
+        picture = draw_reconstructions(objective, inference, shown, _RECONSTRUCTIONS, config.seed)
+        with atomic(folder.path / "reconstructions.png") as scratch:
+            picture.save(scratch, "PNG")
+        return Findings(pictures={"Original, masked and rebuilt": picture, **attention_picture(inference, shown)})
+
+    prepare = Augmenter(AugmentConfig(), Normaliser(model.spec.mean, model.spec.std, runtime.device))
+    return fit(config, runtime, Plan(stage, start, objective, [stream], prepare, conclude, val, val and validate))
+
+
+def with_decoder_of_init(start: Start, **changed: torch.Tensor) -> Start:
+    assert start.init is not None
+    model = replace(start.model, decoder=start.init.decoder | changed)
+    return replace(start, model=model, notes=[*start.notes, "decoder kept"])

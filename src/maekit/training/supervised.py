@@ -1,0 +1,93 @@
+"""What fine-tuning and distillation share as stages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from maekit.apply.inference import Inference
+from maekit.apply.metrics import Metrics, measure
+from maekit.data.augment import AugmentConfig, Augmenter, Normaliser
+from maekit.data.labels import class_ids
+from maekit.data.source import Source
+from maekit.data.stream import Stream
+from maekit.engine.devices import Runtime
+from maekit.engine.loop import Validation
+from maekit.errors import require
+from maekit.models.spec import Model, ModelSpec
+from maekit.objectives.classification import LabelLoss
+from maekit.training.config import TrainConfig
+
+_HEAD_STD = 2e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisedConfig(TrainConfig):
+    val_share: float = 0.1
+    """The share of each class to hold out when there is no other validation data. 0 trains on everything."""
+    label_smoothing: float = 0.0
+    balance: bool = False
+    """Make up for skewed class sizes, so that rare classes are predicted as readily as common ones."""
+    multi_label: bool = False
+    """Score each class on its own. It is implied when an image has several labels."""
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.val_share < 1, "--val_share must be at least 0 and below 1.")
+        require(0 <= self.label_smoothing < 1, "--label_smoothing must be at least 0 and below 1.")
+
+
+def with_head(spec: ModelSpec, classes: Sequence[str], multi_label: bool, pool: str | None) -> ModelSpec:
+    args = spec.args | ({"global_pool": pool} if pool else {})
+    return replace(spec, args=args, classes=tuple(classes), multi_label=multi_label, pretraining=None)
+
+
+def is_multi_label(config: SupervisedConfig, *sources: Source | None) -> bool:
+    return config.multi_label or any(source.census.multi_label for source in sources if source)
+
+
+@torch.no_grad()
+def quieten_new_head(network: Any, init: Model | None, classes: Sequence[str]) -> None:
+    """A new head on trained features starts near zero, so that its first gradients do not disturb them."""
+    if init and sorted(init.spec.classes) != sorted(classes):
+        heads = network.get_classifier()
+        for head in heads if isinstance(heads, tuple) else [heads]:
+            for parameter in head.parameters():
+                parameter.normal_(std=_HEAD_STD)
+
+
+def label_loss(config: SupervisedConfig, spec: ModelSpec, train: Source | None) -> LabelLoss:
+    shares = None
+    if config.balance and train:
+        shares = torch.tensor([train.census.classes[name] / train.count for name in spec.classes])
+    return LabelLoss(spec.multi_label, config.label_smoothing, shares)
+
+
+def labelled_stream(config: SupervisedConfig, train: Source, rows: int) -> Stream:
+    ids = {name: index for index, name in enumerate(train.census.classes)}
+    return Stream(train, rows, config.seed, ids, config.augment.repeats, config.source.open_shards)
+
+
+def augmenter(config: SupervisedConfig, spec: ModelSpec, runtime: Runtime) -> Augmenter:
+    return Augmenter(config.augment, Normaliser(spec.mean, spec.std, runtime.device))
+
+
+class Validator:
+    def __init__(self, spec: ModelSpec, val: Source, runtime: Runtime, balance: bool) -> None:
+        self.spec, self.val, self.runtime, self.balance = spec, val, runtime, balance
+        self.ids = class_ids(val, spec.classes, spec.label_aliases())
+
+    def measure(self, network: nn.Module) -> Metrics:
+        return measure(Inference(Model(self.spec, network), self.runtime), self.val, self.ids)
+
+    def __call__(self, network: nn.Module) -> Validation:
+        metrics = self.measure(network)
+        headline = metrics.headline()
+        score = (
+            metrics.balanced_accuracy if self.balance and not self.spec.multi_label else next(iter(headline.values()))
+        )
+        unscored = {"val_unreadable": len(metrics.unreadable)} if metrics.unreadable else {}
+        return Validation({**headline, "val_loss": metrics.loss, **unscored}, (score, -metrics.loss))
