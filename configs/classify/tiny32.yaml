@@ -1,3 +1,4 @@
+# For 32-pixel images: the ViT of mae/tiny32 from scratch, or any model given with --init. Results: docs/performance.md.
 backbone: vit_tiny_patch16_224
 backbone_args: {embed_dim: 128, depth: 6, num_heads: 4}
 image_size: 32

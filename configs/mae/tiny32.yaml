@@ -1,3 +1,4 @@
+# A ViT of 1.2 M parameters for 32-pixel images, with the cross-attention decoder. Results: docs/performance.md.
 backbone: vit_tiny_patch16_224
 backbone_args: {embed_dim: 128, depth: 6, num_heads: 4}
 image_size: 32

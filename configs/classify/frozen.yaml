@@ -1,0 +1,6 @@
+# The default with --freeze_backbone: only the head learns. No accuracy measured.
+freeze_backbone: true
+crop: {min_scale: 0.5}
+epochs: 10
+batch_size: 64
+optim: {lr: 3.0e-3, warmup_epochs: 1}

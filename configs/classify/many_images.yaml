@@ -1,0 +1,7 @@
+# The default with --init and 10,000 labelled images or more. No accuracy measured.
+config: few_images
+crop: {min_scale: 0.25}
+augment: {magnitude: 9, erase: 0.25}
+epochs: 30
+batch_size: 256
+optim: {lr: 1.0e-3}

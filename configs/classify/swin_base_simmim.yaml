@@ -1,0 +1,7 @@
+# Fine-tuning after SimMIM (Xie et al., 2021); give --init. Published: 84.0%. Not run to the end by us.
+config: swin_tiny
+backbone: swin_base_patch4_window7_224
+drop_path: 0.1
+epochs: 100
+batch_size: 2048
+optim: {base_lr: 6.25e-4, layer_decay: 0.8, min_lr: 1.0e-6}

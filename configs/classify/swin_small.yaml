@@ -1,0 +1,4 @@
+# Swin from scratch (Liu et al., 2021). Published: 83.2%. Not run to the end by us.
+config: swin_tiny
+backbone: swin_small_patch4_window7_224
+drop_path: 0.3

@@ -1,0 +1,3 @@
+# He et al., 2021. Published: 86.9% after fine-tuning, with --epochs 1600. Not run to the end by us.
+config: vit_base
+backbone: vit_huge_patch14_224
