@@ -1,0 +1,114 @@
+"""What each stage adds on CIFAR-10 with 5,000 labels. Finished runs are reused, so it can be stopped and started."""
+
+import os
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+import maekit
+from maekit.console import show_table
+from maekit.engine.run_folder import RunFolder
+
+Part = Literal["mae", "distill", "backbones", "few"]
+# Of each class's training images: the first 500 are labelled, and the last 300 choose settings and checkpoints.
+_SUBSETS = {"few": slice(30), "labelled": slice(500), "unlabelled": slice(500, None), "held_out": slice(-300, None)}
+_RESNET = "timm/resnet18.a1_in1k"
+
+
+class Task:
+    def __init__(self, cifar: Path, out: Path) -> None:
+        self.cifar, self.out, self.rows = cifar, out, []
+        self.shards = maekit.shard(data=cifar / "train", out=out / "shards")
+        for subset, chosen in _SUBSETS.items():
+            for folder in (cifar / "train").iterdir():
+                if not (copy := out / subset / folder.name).exists():
+                    copy.mkdir(parents=True)
+                    for file in sorted(folder.iterdir())[chosen]:
+                        os.symlink(file.absolute(), copy / file.name)
+
+    def train(self, name: str, stage: Any = maekit.classify, **settings: Any) -> RunFolder:
+        shared = {
+            "config": "tiny32",
+            "data": self.out / "labelled",
+            "val": self.out / "held_out",
+            "validate_every": 1000,
+        }
+        run = stage(out=self.out / name, **shared | settings)
+        top1 = maekit.evaluate(model=run, data=self.cifar / "val").top1
+        self.rows.append((name, run.metrics()[-1]["step"], f"{seconds(run):.0f}", f"{top1:.2f}"))
+        return run
+
+    def pretrain(self, stage: Any) -> RunFolder:
+        run = stage(config="tiny32", data=self.shards, out=self.out / stage.name)
+        self.rows.append((stage.name, run.metrics()[-1]["step"], f"{seconds(run):.0f}", "-"))
+        return run
+
+    def steps_in(self, budget: float, name: str, **settings: Any) -> int:
+        """How many steps of a model fit in a time, from a short trial."""
+        trial = maekit.classify(
+            config="tiny32",
+            data=self.out / "labelled",
+            val_share=0,
+            steps=20,
+            out=self.out / f"{name}_trial",
+            **settings,
+        )
+        return round(budget * statistics.median(record["images_per_s"] for record in trial.metrics()) / 128)
+
+
+def seconds(run: RunFolder) -> float:
+    return run.metrics()[-1]["seconds"]
+
+
+def main(
+    cifar: Path, out: Path = Path("runs/accuracy"), parts: tuple[Part, ...] = ("mae", "distill", "backbones", "few")
+) -> None:
+    """Train the tiny32 recipes and their baselines, and score each on val/.
+
+    Args:
+        cifar: A folder with train/ and val/ class folders.
+        out: Where the runs go.
+        parts: Which comparisons to make.
+    """
+    task = Task(cifar, out)
+    for part in parts:
+        {"mae": _mae, "distill": _distill, "backbones": _backbones, "few": _few}[part](task)
+    show_table(["run", "steps", "seconds", "top1"], dict.fromkeys(task.rows))
+
+
+def _mae(task: Task) -> None:
+    task.train("vit_scratch")
+    task.train("vit_after_mae", init=task.pretrain(maekit.mae))
+
+
+def _distill(task: Task) -> None:
+    teacher = task.train("teacher", init=_RESNET, image_size=96, epochs=6, batch_size=64, optim={"lr": 1e-3})
+    shared = {"teacher": teacher, "unlabeled": task.out / "unlabelled", "validate_every": None, "compile": False}
+    live = task.train("student_soft", maekit.distill, loss="soft", **shared)
+    with tempfile.TemporaryDirectory() as folder:  # empty, so the first cached run pays for filling it
+        cache = {"views": 1, "folder": folder}
+        task.train("student_soft_cached", maekit.distill, loss="soft", cache=cache, **shared)
+        task.train("student_hard_cached", maekit.distill, loss="hard", cache=cache, **shared)
+    task.train(
+        "student_alone",
+        patch_size=8,
+        pool="token",
+        steps=live.metrics()[-1]["step"],
+        validate_every=None,
+        compile=False,
+    )
+
+
+def _backbones(task: Task) -> None:
+    budget, swin = seconds(task.train("vit_scratch")), maekit.simmim.configure({"config": "tiny32"})
+    shape = {name: getattr(swin, name) for name in ("backbone", "backbone_args", "patch_size", "window_size")}
+    steps = task.steps_in(budget, "swin", **shape)
+    task.train("swin_scratch", steps=steps, **shape)
+    task.train("swin_after_simmim", steps=steps, init=task.pretrain(maekit.simmim))
+    cnn = {"backbone": "resnet10t", "backbone_args": {"channels": [32, 64, 128, 256]}, "image_size": 64}
+    task.train("cnn_scratch", steps=task.steps_in(budget, "cnn", **cnn), **cnn)
+
+
+def _few(task: Task) -> None:
+    task.train("resnet_300_labels", config="few_images", data=task.out / "few", init=_RESNET, image_size=128)

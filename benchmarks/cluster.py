@@ -1,0 +1,79 @@
+"""What checkpoints and several processes cost."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.race import DEVICE
+from maekit.batch import Batch
+from maekit.console import show_table
+from maekit.engine.checkpoints import Checkpoints
+from maekit.engine.devices import DeviceConfig, start
+from maekit.engine.learner import Learner
+from maekit.engine.run_folder import RunFolder
+from maekit.engine.update import OptimConfig
+from maekit.models.spec import ModelSpec, build
+from maekit.objectives.decoders import DecoderConfig
+from maekit.objectives.mae import MaskedAutoencoder
+
+
+def checkpoint(rounds: int = 4) -> None:
+    """Time how long a checkpoint of MAE ViT-B holds training up, against Accelerate's save_state."""
+    runtime = start(DeviceConfig(workers=0))
+    objective = MaskedAutoencoder(build(ModelSpec("vit_base_patch16_224", (224, 224))), DecoderConfig()).to(DEVICE)
+    learner, batch = Learner(objective, OptimConfig(), runtime), Batch.blank(8, (224, 224), 0, DEVICE)
+    runtime.accelerator.prepare(objective, *learner.updater.optimisers)
+
+    def train() -> None:
+        for step in range(3):
+            float(learner.step([batch], 1, len(batch), step, 1e-4)["loss"])
+
+    def seconds(*actions: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        for action in actions:
+            action()
+        return time.perf_counter() - started
+
+    train()
+    pause, slowdown, theirs = [], [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoints = Checkpoints(Path(scratch), keep=1)
+        for step in range(rounds + 1):
+            undisturbed = seconds(train)
+            pause.append(seconds(lambda step=step: checkpoints.save(step, learner.state_dict())))
+            slowdown.append(seconds(train) - undisturbed)
+            checkpoints.wait()
+            theirs.append(seconds(lambda: runtime.accelerator.save_state(f"{scratch}/peer")))
+            os.sync()
+    medians = [statistics.median(times[1:]) for times in (pause, slowdown, theirs)]
+    rows = [
+        ("maekit, the pause", medians[0]),
+        ("maekit, and the next three steps' delay", sum(medians[:2])),
+        ("save_state", medians[2]),
+    ]
+    show_table(
+        ["checkpoint", "seconds", "of save_state"], [(name, f"{s:.2f}", f"{s / medians[2]:.0%}") for name, s in rows]
+    )
+
+
+def processes(thumbnails: Path, steps: int = 30, rounds: int = 2) -> None:
+    """Time `mae/tiny32` on one and on two CPU processes of one thread, with the same global batch of 512."""
+    speeds: dict[int, list[float]] = {1: [], 2: []}
+    for _ in range(rounds):
+        for count, found in speeds.items():
+            with tempfile.TemporaryDirectory() as out:
+                launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
+                flags = f"--config tiny32 --steps {steps} --batch_size 512 --device_batch_size 256 --threads 1"
+                flags += " --log_every 5"
+                command = [*launcher, "-m", "maekit", "mae", *flags.split(), "--data", str(thumbnails), "--out", out]
+                subprocess.run(command, check=True, capture_output=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+                found += [record["images_per_s"] for record in RunFolder(Path(out)).metrics()[1:]]
+    medians = {count: statistics.median(found) for count, found in speeds.items()}
+    show_table(
+        ["processes", "images/s", "ratio"], [(n, f"{s:,.0f}", f"{s / medians[1]:.2f}x") for n, s in medians.items()]
+    )

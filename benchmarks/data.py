@@ -1,0 +1,145 @@
+"""Loading and packing, against webdataset, and starting on very large data sets."""
+
+import io
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+
+import maekit
+from benchmarks.race import Round, own_process, race
+from maekit.console import show_table
+from maekit.data.discover import open_source
+from maekit.data.folders import find_files
+from maekit.data.loader import TrainingBatches
+from maekit.data.manifest import MANIFEST
+from maekit.data.source import SourceOptions
+from maekit.data.stream import Stream
+from maekit.data.tar_shard import index_name
+from maekit.data.views import CropConfig
+
+_BATCH, _BATCHES_PER_ROUND = 50, 12
+_SHARD_WRITER_LOOP = """
+import pathlib, random, sys, webdataset
+files = sorted(pathlib.Path(sys.argv[1]).glob("*/*"))
+random.Random(0).shuffle(files)
+classes = {name: index for index, name in enumerate(sorted({file.parent.name for file in files}))}
+with webdataset.ShardWriter(sys.argv[2] + "/%06d.tar", maxcount=10000, verbose=0) as sink:
+    for key, file in enumerate(files):
+        sink.write({"__key__": f"{key:09}", "jpg": file.read_bytes(), "cls": classes[file.parent.name]})
+"""
+
+
+def loader(photos: Path, rounds: int = 5) -> None:
+    """Time 224-pixel random crops from shards on one core, against webdataset, Pillow and torchvision."""
+    with tempfile.TemporaryDirectory() as scratch:
+        shards = maekit.shard(data=str(photos), out=f"{scratch}/whole")
+        small = maekit.shard(data=str(photos), out=f"{scratch}/small", max_side=500)
+        contenders = {
+            "maekit": partial(_our_loader, shards),
+            "maekit, packed with --max_side 500": partial(_our_loader, small),
+            "webdataset, float transforms": partial(_peer_loader, shards, True),
+            "webdataset, left as uint8": partial(_peer_loader, shards, False),
+        }
+        race("loader, one core", contenders, rounds)
+
+
+def _our_loader(shards: Path) -> Round:
+    torch.set_num_threads(1)
+    stream = Stream(open_source(str(shards), SourceOptions()), _BATCH, 0)
+    batches = TrainingBatches([stream], (224, 224), CropConfig(), 0, 0).load(range(10**9), [slice(0, _BATCH)], 0)
+    return lambda: sum(map(len, itertools.islice(batches, _BATCHES_PER_ROUND)))
+
+
+def _peer_loader(shards: Path, floats: bool) -> Round:
+    import webdataset
+    from PIL import Image
+    from torchvision import transforms
+
+    torch.set_num_threads(1)
+    crop = transforms.RandomResizedCrop(224, (0.2, 1), interpolation=transforms.InterpolationMode.BICUBIC)
+    finish = [transforms.ToTensor(), transforms.Normalize(0.45, 0.22)] if floats else [transforms.PILToTensor()]
+    transform = transforms.Compose([crop, transforms.RandomHorizontalFlip(), *finish])
+    samples = webdataset.WebDataset([str(tar) for tar in shards.glob("*.tar")], shardshuffle=False).repeat()
+    images = iter(samples.map(lambda sample: transform(Image.open(io.BytesIO(sample["jpg"])).convert("RGB"))))
+    return lambda: sum(len(torch.stack(list(itertools.islice(images, _BATCH)))) for _ in range(_BATCHES_PER_ROUND))
+
+
+def pack(thumbnails: Path, times: int = 10) -> None:
+    """Time whole packing commands on some class folders, and on that many times as many images."""
+    files, rows = list(find_files(thumbnails)), []
+    with tempfile.TemporaryDirectory(dir=thumbnails.parent) as scratch:
+        for copies in (1, times):
+            tree = Path(scratch) / f"images{copies}"
+            for folder in {Path(file).parent for file in files}:
+                (tree / folder).mkdir(parents=True)
+            for copy, file in itertools.product(range(copies), files):
+                os.link(thumbnails / file, tree / file.replace("/", f"/{copy}-"))
+            ours, theirs = (tempfile.mkdtemp(dir=scratch) for _ in range(2))
+            seconds = (
+                _seconds("-m", "maekit", "shard", "--data", tree, "--out", ours),
+                _seconds("-c", _SHARD_WRITER_LOOP, tree, theirs),
+            )
+            rows.append(
+                (
+                    f"{copies * len(files):,}",
+                    f"{seconds[0]:.1f}",
+                    f"{seconds[1]:.1f}",
+                    f"{seconds[1] / seconds[0]:.2f}x",
+                )
+            )
+    show_table(["images", "maekit, s", "ShardWriter, s", "ratio"], rows)
+
+
+def _seconds(*arguments: object) -> float:
+    os.sync()
+    started = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
+    return time.perf_counter() - started
+
+
+def manifest(thumbnails: Path) -> None:
+    """Time the first batch and watch memory, on made-up data sets whose shards are links to one real shard."""
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        real = maekit.shard(data=str(thumbnails), out=f"{scratch}/real", shard_size=10_000)
+        for shards in (100, 1000, 10_000):
+            with own_process() as process:
+                rows.append(
+                    process.submit(_start_loading, _made_up(real, Path(scratch) / str(shards), shards)).result()
+                )
+    show_table(["samples", "first batch, s", "MB added after 100 batches"], rows)
+
+
+def _made_up(real: Path, folder: Path, count: int) -> Path:
+    stored = json.loads((real / MANIFEST).read_text())
+    split = stored["splits"]["train"]
+    first, names = split["filenames"][0], [f"train-{number:06}.tar" for number in range(count)]
+    (folder / "index").mkdir(parents=True)
+    for name in names:
+        (folder / name).symlink_to(real / first)
+        (folder / index_name(name)).symlink_to(real / index_name(first))
+    split |= {"filenames": names, "shard_lengths": split["shard_lengths"][:1] * count}
+    split["maekit"]["shards"] = split["maekit"]["shards"][:1] * count
+    (folder / MANIFEST).write_text(json.dumps(stored))
+    return folder
+
+
+def _start_loading(folder: Path) -> tuple[str, str, str]:
+    memory, started = psutil.Process().memory_info().rss, time.perf_counter()
+    source = open_source(str(folder), SourceOptions())
+    batches = TrainingBatches([Stream(source, 256, 0)], (32, 32), CropConfig(), 0, 0).load(
+        range(100), [slice(0, 256)], 0
+    )
+    next(batches)
+    seconds = time.perf_counter() - started
+    peak = max(psutil.Process().memory_info().rss for _ in batches)
+    return f"{source.count:,}", f"{seconds:.2f}", f"{(peak - memory) / 1e6:.0f}"

@@ -1,0 +1,71 @@
+"""Timing contenders in alternation. Each has a process of its own, so they share no settings and no memory."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+
+from maekit.console import say, show_table
+
+Round = Callable[[], int]  # does some work, and returns how many images that was
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+_round: Round
+
+
+def race(title: str, contenders: Mapping[str, Callable[[], Round]], rounds: int) -> None:
+    """Print each contender's median speed, and how many times as fast the first one is."""
+    with ExitStack() as stack:
+        pools = {name: stack.enter_context(own_process()) for name in contenders}
+        for name, prepare in contenders.items():
+            say(f"{title}: warming up {name}")
+            pools[name].submit(_warm_up, prepare).result()
+        speeds = [[pool.submit(_timed_round).result() for pool in pools.values()] for _ in range(rounds)]
+        memory = [pool.submit(peak_memory).result() for pool in pools.values()]
+    medians = [statistics.median(column) for column in zip(*speeds, strict=True)]
+    rows = zip(contenders, medians, memory, strict=True)
+    show_table(
+        [title, "images/s", "first / this", "peak MB"],
+        [(name, f"{speed:,.1f}", f"{medians[0] / speed:.2f}x", f"{peak:,.0f}") for name, speed, peak in rows],
+    )
+
+
+@contextmanager
+def own_process() -> Iterator[ProcessPoolExecutor]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        yield pool
+
+
+def peak_memory() -> float:
+    """In MB: the GPU's where there is one, and otherwise the process's (Linux)."""
+    if ON_GPU:
+        return torch.cuda.max_memory_allocated() / 1e6
+    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def compile_layers(model: torch.nn.Module) -> None:
+    """For a peer: the same block-by-block compilation that maekit uses."""
+    torch._dynamo.config.recompile_limit = 128
+    for module in model.modules():
+        if type(module).__name__ in ("ViTMAELayer", "SwinLayer", "Block"):
+            module.compile(dynamic=False)
+
+
+def _warm_up(prepare: Callable[[], Round]) -> None:
+    global _round
+    _round = prepare()
+    _round()
+
+
+def _timed_round() -> float:
+    started = time.perf_counter()
+    images = _round()
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return images / (time.perf_counter() - started)

@@ -1,0 +1,111 @@
+"""The pretraining step, from a float batch to new weights, against transformers."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, race
+from maekit.batch import Batch
+from maekit.engine.devices import DeviceConfig, start
+from maekit.engine.learner import Learner
+from maekit.engine.update import OptimConfig
+from maekit.models.spec import ModelSpec, build
+from maekit.objectives.decoders import DecoderConfig
+from maekit.objectives.mae import MaskedAutoencoder
+from maekit.objectives.simmim import SimMIM
+
+Case = Literal["mae_base", "mae_32", "simmim"]
+# Image size, then the batch and the steps per round on a CPU and on a GPU.
+_SHAPES = {
+    "mae_base": (224, (16, 1), (256, 20)),
+    "mae_32": (32, (256, 6), (2048, 20)),
+    "simmim": (192, (16, 2), (128, 20)),
+}
+_SMALL_VIT = {"patch_size": 4, "embed_dim": 128, "depth": 6, "num_heads": 4}
+_SMALL_VIT_MAE = {
+    "image_size": 32,
+    "patch_size": 4,
+    "hidden_size": 128,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "intermediate_size": 512,
+    "decoder_hidden_size": 128,
+    "decoder_num_hidden_layers": 2,
+    "decoder_num_attention_heads": 4,
+    "decoder_intermediate_size": 512,
+}
+
+
+def main(cases: tuple[Case, ...] = ("mae_base", "mae_32", "simmim"), rounds: int = 5) -> None:
+    """Time the MAE and SimMIM steps against transformers' models, on the same mathematics."""
+    for case in cases:
+        contenders = {"maekit": partial(ours, case)}
+        if case == "simmim":
+            contenders["maekit, swin_tiny_fast (128 px)"] = partial(ours, case, 128)
+        for attention, compiled in (("sdpa", False), ("sdpa", True), ("eager", False), ("eager", True)):
+            name = f"transformers, bf16, {attention}" + ", compiled" * compiled
+            contenders[name] = partial(peer, case, True, attention, compiled)
+        if not ON_GPU and not torch.cpu._is_avx512_bf16_supported():
+            contenders["transformers, fp32, eager"] = partial(peer, case, False, "eager", False)
+        race(case, contenders, rounds)
+
+
+def training_round(objective: Any, size: int, count: int, steps: int, classes: int = 0, compiled: bool = True) -> Round:
+    runtime = start(DeviceConfig(workers=0))
+    runtime.tune(objective.to(DEVICE), training=True)
+    learner = Learner(objective, OptimConfig(), runtime, compiled=compiled)
+    targets = torch.rand(count, classes, device=DEVICE).softmax(dim=1)
+    batch = Batch(torch.randn(count, 3, size, size, device=DEVICE), targets, torch.arange(count))
+
+    def run() -> int:
+        for step in range(steps):
+            learner.step([batch], 1, count, step, 1e-4)
+        return steps * count
+
+    return run
+
+
+def ours(case: Case, size: int | None = None) -> Round:
+    size = size or _SHAPES[case][0]
+    if case == "simmim":
+        spec = ModelSpec("swin_tiny_patch4_window7_224", (size, size), {"window_size": size // 32})
+        objective = SimMIM(build(spec, drop_path_rate=0.0))
+    else:
+        small = case == "mae_32"
+        vit = build(ModelSpec("vit_base_patch16_224", (size, size), _SMALL_VIT if small else {}))
+        objective = MaskedAutoencoder(vit, DecoderConfig("self", 128, 2, 4) if small else DecoderConfig())
+    return training_round(objective, size, *_SHAPES[case][1 + ON_GPU])
+
+
+def peer(case: Case, bf16: bool, attention: str, compiled: bool) -> Round:
+    import transformers
+
+    size, (count, steps) = _SHAPES[case][0], _SHAPES[case][1 + ON_GPU]
+    inputs = {"pixel_values": torch.randn(count, 3, size, size, device=DEVICE)}
+    if case == "simmim":
+        config = transformers.SwinConfig(
+            image_size=size, window_size=6, drop_path_rate=0.0, attn_implementation=attention
+        )
+        model = transformers.SwinForMaskedImageModeling(config)
+        squares = torch.rand(count, size // 32, size // 32, device=DEVICE) < 0.6
+        inputs["bool_masked_pos"] = squares.repeat_interleave(8, 1).repeat_interleave(8, 2).flatten(1)
+    else:
+        shape = _SMALL_VIT_MAE if case == "mae_32" else {}
+        config = transformers.ViTMAEConfig(norm_pix_loss=True, attn_implementation=attention, **shape)
+        model = transformers.ViTMAEForPreTraining(config)
+    model.to(DEVICE).train()
+    if compiled:
+        compile_layers(model)
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+    def run() -> int:
+        for _ in range(steps):
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bf16):
+                loss = model(**inputs).loss
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        return steps * count
+
+    return run
