@@ -46,7 +46,7 @@ def run(config: PredictConfig) -> Path | None:
             first in ("", ",".join(_HEADER)), f"{out} holds something other than predictions. Choose another --out."
         )
     runtime, source = start_alone(config, "predict"), open_everything(config.data, config.source)
-    rows = _rows(Inference(load_classifier(config.model), runtime, config.batch_size), source, config)
+    rows = predictions(Inference(load_classifier(config.model), runtime, config.batch_size), source, config)
     if out is None:
         _write(sys.stdout, rows)
         return None
@@ -56,7 +56,7 @@ def run(config: PredictConfig) -> Path | None:
     return out
 
 
-def _rows(inference: Inference, source: Source, config: PredictConfig) -> Iterator[tuple[str, str, str]]:
+def predictions(inference: Inference, source: Source, config: PredictConfig) -> Iterator[tuple[str, str, str]]:
     classes, multi_label = inference.model.spec.classes, inference.model.spec.multi_label
     count = min(len(classes), config.top_k or (len(classes) if multi_label else 1))
     threshold = config.threshold

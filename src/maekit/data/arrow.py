@@ -1,7 +1,7 @@
 """Hugging Face data sets: Hub ids, Parquet files and `save_to_disk` folders. Image bytes are never re-encoded."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from glob import escape
 from pathlib import Path
@@ -40,7 +40,7 @@ class Rows(Shard):
 
 
 def open_saved(folder: Path, options: SourceOptions) -> Splits:
-    return _splits(str(folder), _load("load_from_disk", str(folder), str(folder)), options)
+    return _splits(str(folder), _load(str(folder), lambda datasets: datasets.load_from_disk(str(folder))), options)
 
 
 def open_parquet(name: str, files: Sequence[Path], options: SourceOptions) -> Splits:
@@ -50,20 +50,24 @@ def open_parquet(name: str, files: Sequence[Path], options: SourceOptions) -> Sp
         words = [split_name(re.split(r"[-.]", part)[0]) for part in (file.name, file.parent.name)]
         split = next((word for word in words if word in ("train", "validation", "test")), "train")
         by_split.setdefault(split, []).append(escape(str(file)))
-    return _splits(name, _load("load_dataset", name, "parquet", data_files=by_split), options)
+    # Not `load_dataset`, which reports each use to a server.
+    loaded = _load(
+        name, lambda datasets: {key: datasets.Dataset.from_parquet(paths) for key, paths in by_split.items()}
+    )
+    return _splits(name, loaded, options)
 
 
 def open_hub_dataset(name: str, options: SourceOptions) -> Splits:
     """`name` is `owner/data`, or `owner/data/subset`."""
     owner, repository, *subset = name.split("/")
-    return _splits(name, _load("load_dataset", name, f"{owner}/{repository}", *subset), options)
+    return _splits(name, _load(name, lambda datasets: datasets.load_dataset(f"{owner}/{repository}", *subset)), options)
 
 
-def _load(function: str, name: str, *arguments: Any, **keywords: Any) -> Any:
+def _load(name: str, read: Callable[[Any], Any]) -> Any:
     import datasets  # slow to import
 
     try:
-        return getattr(datasets, function)(*arguments, **keywords)
+        return read(datasets)
     except Exception as error:  # the library has no common base for its failures
         problem = "cannot be read" if Path(name).exists() else "is neither a path that exists nor a Hub data set"
         raise MaekitError(f"{name} {problem}: {first_line(error.__cause__ or error)}") from None

@@ -51,9 +51,7 @@ def open_labelled(
     everything = choose_split(splits, TRAINING)
     train = labelled_part(everything)
     if train is not everything:
-        say(
-            f"{everything.count - train.count:,} images of {train.name} have no label and are left out."
-        )
+        say(f"{everything.count - train.count:,} images of {train.name} have no label and are left out.")
     present = [name for name, count in train.census.classes.items() if count]
     require(len(present) > 1, f"{train.name} has only the class {some(present)}. A classifier needs at least two.")
     if val is not None:

@@ -70,6 +70,7 @@ class CachedCopy:
         # The name reserves the room, so that downloads under way count against the limit.
         download, plain = path.with_suffix(f".{self.size or 0}.part"), path.with_suffix(".0.plain")
         try:
+            download.touch()
             self._make_room(download)
             source = Path(self.location.address)
             if self.location.remote:
@@ -100,8 +101,6 @@ class CachedCopy:
 
     def _make_room(self, keep: Path) -> None:
         with FileLock(cache_folder("locks") / "eviction"):
-            if not keep.exists():
-                keep.touch()
             entries = []
             for file in keep.parent.iterdir():
                 with suppress(FileNotFoundError):

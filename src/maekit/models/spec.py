@@ -77,7 +77,7 @@ class Model:
 
 def unnamed_classes(count: int) -> tuple[str, ...]:
     """For published weights that list no names. A thousand classes are ImageNet's, as in timm and transformers."""
-    return tuple(ImageNetInfo().label_descriptions(detailed=True) if count == 1000 else map(str, range(count)))
+    return tuple(ImageNetInfo().label_descriptions() if count == 1000 else map(str, range(count)))
 
 
 def vit_architecture(width: int, depth: int, heads: int, patch: int, hidden: int) -> tuple[str, dict[str, Any]]:

@@ -60,6 +60,7 @@ class LinearProbe(nn.Module):
         self.network.eval()
         features = self.network.forward_head(self.network.forward_features(batch.images), pre_logits=True)
         self.norm.train(self.training and len(batch) > 1)  # one image has no batch statistics
+        self.norm.momentum = max(0.01, 1 / (batch.step + 1))  # a plain mean at first, so that short runs are right
         logits = self.head(self.norm(features.float()))
         self._fold()
         return {"loss": self.label_loss(logits, batch.targets)}

@@ -1,0 +1,124 @@
+import re
+import shlex
+import zipfile
+
+import pytest
+import torch
+from processes import ROOT, command, succeed
+from samples import encoded, noisy, write_files
+
+import maekit
+from maekit.engine.run_folder import RunFolder
+from maekit.recipes import recipe_names
+from maekit.training.backbone import starting_model
+
+TRAINING = ("mae", "simmim", "classify", "distill")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("mae --epoch 3", "unknown argument --epoch. Did you mean --epochs?"),
+        ("mae --optim.lr fast", "optim.lr"),
+        ("mae --config typo.yaml", "typo.yaml:2"),
+        ("mae --config broken.yaml", "broken.yaml"),
+        ("mae --config vit_bass", "The recipes are"),
+        ("mae --data nowhere", "nowhere does not exist"),
+        ("mae --data empty", "empty holds no images"),
+        ("mae --data ''", "empty string"),
+        ("mae --data 'empty/*.tar'", "No tar matches"),
+        ("mae --image_size 30", "patch size 4 does not divide the image size 30"),
+        ("mae --batch_size 0", "--batch_size must be positive"),
+        ("mae --backbone vit_bse_patch16_224", "Did you mean 'vit_base_patch16_224'"),
+        ("mae --backbone swin_tiny_patch4_window7_224", "Use `maekit simmim`"),
+        ("mae --backbone_args.dept 2", "dept"),
+        ("simmim --backbone vit_tiny_patch16_224", "use `maekit mae`"),
+        ("simmim --image_size 18", "multiple of 4"),
+        ("classify", "--data"),
+        ("classify --data digits --init runs/none", "runs/none"),
+        ("distill --data digits", "--teacher"),
+        ("evaluate --data digits", "model"),
+        ("predict --model empty --data digits", "not a run or model folder"),
+        ("shard --data digits", "out"),
+    ],
+)
+def test_bad_input_is_one_line_before_any_training(line, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(
+        write_files(tmp_path, {"typo.yaml": b"optim:\n  rate: 1\n", "broken.yaml": b"a: [", "empty/x.txt": b""})
+    )
+    stage, *flags = shlex.split(line)
+    with pytest.raises(SystemExit) as stop:
+        getattr(maekit, stage).main(flags)
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert stop.value.code == 1 and last.startswith(f"maekit {stage}: ") and message in last
+    assert not (tmp_path / "runs").exists()
+
+
+def configured(stage, line):
+    found = []
+    type(stage)(stage.name, stage.config_type, found.append).main(shlex.split(line))
+    return found[0]
+
+
+def test_a_flag_beats_the_recipe_wherever_it_stands():
+    before = configured(maekit.mae, "--optim.warmup_epochs 3 --steps 7 --compile --config vit_large")
+    assert before == configured(maekit.mae, "--config vit_large --compile true --optim.warmup_epochs=3 --steps 7")
+    assert (before.optim.warmup_epochs, before.optim.betas, before.steps, before.epochs) == (3, (0.9, 0.95), 7, None)
+    assert configured(maekit.mae, "--config tiny32 --backbone_args.depth 2").backbone_args == {
+        "embed_dim": 128,
+        "depth": 2,
+        "num_heads": 4,
+    }
+    assert configured(maekit.mae, "--config tiny32 --backbone vit_small_patch16_224").backbone_args == {}
+    assert configured(maekit.classify, "--config vit_base --init x").backbone is None
+
+
+def test_without_a_recipe_the_data_chooses_one(colours, tmp_path):
+    photos = write_files(tmp_path, {f"{n}.jpg": encoded(noisy((9, 9, 9), n, (200, 150))) for n in range(3)})
+    assert maekit.mae.configure({"data": colours}).image_size == 32
+    assert maekit.mae.configure({"data": photos}).batch_size == 64
+    assert maekit.mae.configure({"data": photos, "init": "x"}).image_size is None
+
+
+@pytest.mark.parametrize(("stage", "recipe"), [(stage, recipe) for stage in TRAINING for recipe in recipe_names(stage)])
+def test_every_recipe_is_valid_and_documented(stage, recipe):
+    config = getattr(maekit, stage).configure({"config": f"{stage}/{recipe}"})
+    assert config.epochs or config.steps
+    assert f"`{recipe}`" in (ROOT / "docs" / "recipes.md").read_text()
+    if config.backbone:
+        with torch.device("meta"):
+            count = starting_model(config, lambda spec, _: spec).model.parameter_count
+        assert 1e6 < count < 3e6 or recipe != "tiny32"
+
+
+@pytest.mark.parametrize("stage", maekit.STAGES)
+def test_every_setting_is_documented(stage, capsys):
+    with pytest.raises(SystemExit):
+        getattr(maekit, stage).main(["--help"])
+    flags = set(re.findall(r"^  (--[\w.]+)", capsys.readouterr().out, re.MULTILINE))
+    documented = set(re.findall(r"--[\w.]*\w", (ROOT / "docs" / "settings.md").read_text()))
+    assert flags and {flag for flag in flags if not any(other.startswith(f"{flag}.") for other in flags)} <= documented
+
+
+def test_the_package_and_its_help_import_nothing_heavy():
+    code = "import sys, maekit.cli\ntry: maekit.cli.main()\nfinally: assert not {'torch', 'numpy'} & set(sys.modules)"
+    assert "reconstruct" in succeed(command("python", "-c", code, "--help"))
+
+
+def test_accelerate_launch_with_no_arguments_learns(tmp_path):
+    said = succeed(command("accelerate", "launch", ROOT / "pretrain" / "mae.py", cwd=tmp_path))
+    records = RunFolder(tmp_path / "runs" / "mae-digits").metrics()
+    assert "scikit-learn's handwritten digits" in said and "images/s" in said
+    assert records[-1]["loss"] < 0.7 * records[0]["loss"]
+
+
+def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    succeed(command("python", "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT))
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    assert {path.name.partition("-")[0] for path in (tmp_path / "site").iterdir()} == {"maekit"}
+    where = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}
+    assert str(tmp_path) in succeed(command("python", "-c", "import maekit.recipes as r; print(r._CONFIGS)", **where))
+    said = succeed(command("python", "-m", "maekit", "demo", "--out", "demo", **where))
+    assert float(re.findall(r"distilled student +([\d.]+)", said)[0]) > 85
+    assert said.endswith("Report: demo/distill/report.html\n")

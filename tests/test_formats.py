@@ -1,0 +1,49 @@
+"""What a release has stored must open in every later one. Never remake the files in `formats/`; add a folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from samples import labels_of, read_csv
+
+import maekit
+from maekit import MaekitError
+from maekit.checkpoint_file import VERSION_KEY
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "formats" / "1", tmp_path / "stored"))
+
+
+def test_version_1_shards_open(stored):
+    assert labels_of("shards") == {f"{name}/0{n}.jpg": (name,) for name in ("blue", "red") for n in range(2)}
+
+
+@pytest.mark.parametrize("model", ["model", "run/checkpoints/step-000000002.pt"])
+def test_version_1_weights_give_the_stored_scores(stored, model):
+    found = read_csv(maekit.predict(model=model, data="shards", out="now.csv", precision="fp32"))
+    for row, expected in zip(found, read_csv("scores.csv"), strict=True):
+        assert (row["path"], row["label"]) == (expected["path"], expected["label"])
+        assert float(row["score"]) == pytest.approx(float(expected["score"]), abs=2e-3)
+
+
+def test_a_version_1_run_resumes(stored, capsys):
+    run = maekit.classify(config="run/config.yaml")
+    assert "Resuming from step 2" in capsys.readouterr().err
+    assert [record["step"] for record in run.metrics()] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("file", ["shards/_info.json", "model/config.json", "run/checkpoints/step-000000002.pt"])
+def test_a_newer_version_is_refused(stored, file):
+    if file.endswith(".pt"):
+        torch.save(torch.load(file) | {VERSION_KEY: 2}, file)
+    else:
+        content = json.loads(Path(file).read_text())
+        content["maekit"]["format_version"] = 2
+        Path(file).write_text(json.dumps(content))
+    with pytest.raises(MaekitError, match="format version 2.*Upgrade maekit"):
+        maekit.predict(model="model", data="shards")
+        maekit.classify(config="run/config.yaml")

@@ -1,0 +1,182 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pillow_heif
+import pytest
+import timm.data
+import torch
+from PIL import Image
+from samples import colour_folders, encoded, jpeg, listing, noisy, read_csv, train, write_files
+
+import maekit
+from maekit import MaekitError
+from maekit.data.decode import Picture
+from maekit.data.views import CROP_DRAWS, CentreView, CropConfig, random_view
+from maekit.errors import UnreadableImage
+
+RED = Image.new("RGB", (64, 48), (220, 40, 40))
+GREY = Image.new("RGB", (64, 48), (90, 90, 90))
+RAMP = np.tile(np.linspace(0, 1, 64), (48, 1))
+GREY_RAMP = Image.fromarray((RAMP * 255).round().astype(np.uint8)).convert("RGB")
+CORNER = Image.new("RGB", (64, 48), (40, 40, 220))
+CORNER.paste((220, 40, 40), (0, 0, 32, 16))
+
+
+def heic(image):
+    buffer = io.BytesIO()
+    pillow_heif.from_pillow(image).save(buffer, quality=95)
+    return buffer.getvalue()
+
+
+def turned(orientation, kind):
+    """Stored so that a viewer shows `CORNER`."""
+    undo = {
+        2: "FLIP_LEFT_RIGHT",
+        3: "ROTATE_180",
+        4: "FLIP_TOP_BOTTOM",
+        5: "TRANSPOSE",
+        6: "ROTATE_90",
+        7: "TRANSVERSE",
+    }
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    stored = CORNER if orientation == 1 else CORNER.transpose(Image.Transpose[undo.get(orientation, "ROTATE_270")])
+    return encoded(stored, kind, exif=exif, **({"quality": 95} if kind == "JPEG" else {}))
+
+
+ORDINARY = {
+    "cmyk.jpg": (encoded(RED.convert("CMYK")), RED),
+    "grey.jpg": (encoded(GREY.convert("L")), GREY),
+    "palette.png": (encoded(RED.quantize(), "PNG"), RED),
+    "one_bit.png": (encoded(Image.new("1", (64, 48), 1), "PNG"), Image.new("RGB", (64, 48), "white")),
+    "rgba.png": (encoded(Image.new("RGBA", (64, 48), (0, 0, 0, 165)), "PNG"), GREY),
+    "progressive.jpg": (encoded(RED, progressive=True), RED),
+    "stray_bytes.jpg": (encoded(RED).replace(b"\xff\xda", b"\0\0\0\xff\xda", 1), RED),
+    "png_named.jpg": (encoded(RED, "PNG"), RED),
+    "a.webp": (encoded(RED, "WEBP"), RED),
+    "animated.gif": (encoded(RED, "GIF", save_all=True, append_images=[GREY]), RED),
+    "a.bmp": (encoded(RED, "BMP"), RED),
+    "a.tiff": (encoded(RED, "TIFF"), RED),
+    "a.avif": (encoded(RED, "AVIF"), RED),
+    "phone.HEIC": (heic(CORNER), CORNER),
+    "ramp16.png": (encoded(Image.fromarray((RAMP * 65535).astype(np.uint16)), "PNG"), GREY_RAMP),
+    "ramp16.tif": (encoded(Image.fromarray((RAMP * 65535).astype(np.uint16)), "TIFF"), GREY_RAMP),
+    "ramp_float.tif": (encoded(Image.fromarray(RAMP.astype(np.float32)), "TIFF"), GREY_RAMP),
+    **{f"turned{n}.{kind}": (turned(n, kind), CORNER) for n in range(1, 9) for kind in ("JPEG", "PNG", "TIFF")},
+}
+
+
+def gap(pixels, image):
+    return np.abs(np.asarray(pixels, float) - np.asarray(image, float)).mean()
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_the_picture_is_what_a_viewer_shows(name):
+    data, shown = ORDINARY[name]
+    picture = Picture(data)
+    assert (picture.width, picture.height) == shown.size
+    assert gap(picture.pixels(), shown) < 3
+    whole = random_view(picture, (12, 16), CropConfig(1.0, 1.0, False), [0.5] * CROP_DRAWS)
+    assert gap(whole, shown.resize((16, 12))) < 5
+
+
+def test_every_kind_goes_through_packing_training_and_prediction(tmp_path, trained):
+    images = write_files(tmp_path / "images", {name: data for name, (data, _) in ORDINARY.items()})
+    shown = write_files(
+        tmp_path / "shown", {f"{name}.png": encoded(image, "PNG") for name, (_, image) in ORDINARY.items()}
+    )
+    shards, shrunk = (maekit.shard(data=images, out=tmp_path / f"shards{side}", max_side=side) for side in (None, 32))
+    assert listing(shards) == listing(images)
+    for name, (_, data) in listing(shrunk).items():
+        assert gap(Picture(data).pixels(), ORDINARY[name][1].resize((32, 24))) < 8, name
+    assert "unreadable" not in train("mae", shards, tmp_path / "run", max_unreadable=0).report.read_text()
+
+    def scores(source):
+        rows = read_csv(maekit.predict(model=trained("vit"), data=source, out=tmp_path / "out.csv", top_k=3))
+        return {
+            (row["path"].removesuffix(".png" * (source == shown)), row["label"]): float(row["score"]) for row in rows
+        }
+
+    assert scores(shards) == pytest.approx(scores(shown), abs=0.05)
+
+
+def test_a_large_photo_is_decoded_small_and_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = encoded(CORNER.resize((2048, 1536)).transpose(Image.Transpose.ROTATE_90), exif=exif)
+    assert gap(Picture(data).pixels(spare=9), CORNER.resize((256, 192))) < 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "squash"),
+    [
+        ((301, 200), (64, 64), False),
+        ((97, 230), (64, 64), False),
+        ((200, 150), (32, 80), False),
+        ((301, 200), (64, 64), True),
+    ],
+)
+def test_the_centre_view_is_timms(shape, size, squash):
+    image = noisy((128, 128, 128), 0, shape)
+    crop_mode = "squash" if squash else "center"
+    theirs = timm.data.create_transform((3, *size), interpolation="bicubic", crop_mode=crop_mode, normalize=False)(
+        image
+    )
+    ours = CentreView(size, 0.875, squash, "bicubic")(Picture(encoded(image, "PNG")))
+    torch.testing.assert_close(ours.permute(2, 0, 1).float(), torch.as_tensor(theirs).float(), atol=2, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5000), (5000, 2)])
+def test_slivers_give_views_of_the_right_size(shape):
+    picture = Picture(encoded(Image.new("RGB", shape, "red")))
+    assert CentreView((16, 16), 0.875, False, "bicubic")(picture).shape == (16, 16, 3)
+    assert random_view(picture, (16, 16), CropConfig(), [0.99] * CROP_DRAWS).shape == (16, 16, 3)
+
+
+def png_that_claims(side):
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+    return encoded(RED, "PNG")[:12] + header + struct.pack(">I", zlib.crc32(header)) + encoded(RED, "PNG")[33:]
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [16_000, 100_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    with pytest.raises(UnreadableImage, match="250 megapixels"):
+        Picture(png_that_claims(side))
+
+
+BAD = {
+    "red/empty.jpg": b"",
+    "red/cut.jpg": jpeg()[:-90],
+    "red/text.jpg": b"<html>",
+    "red/huge.png": png_that_claims(10**5),
+}
+
+
+def test_bad_files_are_named_and_counted_by_every_stage(tmp_path, trained, capsys):
+    images = write_files(colour_folders(tmp_path / "images"), BAD)
+    with (images / "red/long.jpg").open("wb") as file:
+        file.truncate(2**29 + 1)
+    bad = {*BAD, "red/long.jpg"}
+    run = train("mae", images, tmp_path / "run", steps=7, workers=1)
+    said = capsys.readouterr().err
+    assert all(name in said and name in run.report.read_text() for name in bad)
+    assert "5 of 53 images could not be read" in said
+
+    metrics = maekit.evaluate(model=trained("vit"), data=images)
+    assert (metrics.count, set(metrics.unreadable)) == (48, bad)
+    assert len(read_csv(maekit.predict(model=trained("vit"), data=images, out=tmp_path / "out.csv"))) == 48
+    assert len(listing(maekit.shard(data=images, out=tmp_path / "shards"))) == 49  # a cut JPEG has a sound header
+    with pytest.raises(MaekitError, match="cannot be read.*--max_unreadable"):
+        train("mae", images, tmp_path / "strict", steps=7, max_unreadable=0.05)
+
+
+def test_a_source_of_nothing_but_bad_files_is_an_error(tmp_path, trained):
+    images = write_files(tmp_path / "images", BAD)
+    with pytest.raises(MaekitError, match="cannot be read"):
+        train("mae", images, tmp_path / "run")
+    with pytest.raises(MaekitError, match="No image can be read"):
+        maekit.predict(model=trained("vit"), data=images, out=tmp_path / "out.csv")
+    assert not (tmp_path / "out.csv").exists()
