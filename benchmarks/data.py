@@ -41,11 +41,9 @@ with webdataset.ShardWriter(sys.argv[2] + "/%06d.tar", maxcount=10000, verbose=0
 def loader(photos: Path, rounds: int = 5) -> None:
     """Time 224-pixel random crops from shards on one core, against webdataset, Pillow and torchvision."""
     with tempfile.TemporaryDirectory() as scratch:
-        shards = maekit.shard(data=str(photos), out=f"{scratch}/whole")
-        small = maekit.shard(data=str(photos), out=f"{scratch}/small", max_side=500)
+        shards = maekit.shard(data=str(photos), out=f"{scratch}/shards")
         contenders = {
             "maekit": partial(_our_loader, shards),
-            "maekit, packed with --max_side 500": partial(_our_loader, small),
             "webdataset, float transforms": partial(_peer_loader, shards, True),
             "webdataset, left as uint8": partial(_peer_loader, shards, False),
         }

@@ -102,6 +102,18 @@ def test_every_kind_goes_through_packing_training_and_prediction(tmp_path, train
     assert scores(shards) == pytest.approx(scores(shown), abs=0.05)
 
 
+@pytest.mark.parametrize("spare", [1, 2, 8])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}, {"restart_marker_rows": 1}])
+def test_decoding_only_the_top_rows_gives_exactly_those_rows(options, spare):
+    data = encoded(noisy((150, 110, 70), 0, (203, 317)), **options)
+    for rows in (8, 97, 200):
+        top, kept = Picture(data).pixels(spare, rows), -(-rows // spare) + 1
+        assert len(top) < 317 // spare
+        assert np.array_equal(top[:kept], Picture(data).pixels(spare)[:kept])
+    with pytest.raises(UnreadableImage, match="cut short"):
+        Picture(data[: len(data) // 3]).pixels(spare, 200)
+
+
 def test_a_large_photo_is_decoded_small_and_upright():
     exif = Image.Exif()
     exif[0x0112] = 6

@@ -247,3 +247,14 @@ def test_the_linear_probes_norm_is_folded_into_the_plain_model():
         "fc.weight",
         "fc.bias",
     }
+
+
+@pytest.mark.parametrize("architecture", [VIT["backbone"], DISTILLED_DEIT, "vit_small_patch14_reg4_dinov2"])
+def test_skipping_unread_tokens_changes_no_output_or_gradient(architecture):
+    whole = randomised(build(ModelSpec(architecture, (16, 16), VIT_ARGS, classes=CLASSES)))
+    short, images = Classification(copy.deepcopy(whole), LabelLoss()).network, torch.randn(3, 3, 16, 16)
+    assert short.forward_features(images).shape[1] == short.num_prefix_tokens
+    torch.testing.assert_close(short(images), whole(images))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each(images).sum(), list(each.parameters())) for each in (short, whole))
+    )

@@ -17,6 +17,8 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # such an image is refused by name
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
+_END_OF_JPEG = b"\xff\xd9"
+_ROW_MARGIN = 32  # colour is interpolated from the rows around, so a false bottom edge must lie well below a crop
 # EXIF orientation to: swap the axes, then the direction of the rows, and of the columns.
 _UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 
@@ -47,20 +49,34 @@ class Picture:
             self._pixels = _decode_with_pillow(self._image)
             self.height, self.width = self._pixels.shape[:2]
 
-    def pixels(self, spare: float = 1.0) -> np.ndarray:
-        """(H, W, 3) uint8. It may be up to `spare` times smaller each way than the picture's own size."""
+    def pixels(self, spare: float = 1.0, rows: int | None = None) -> np.ndarray:
+        """(H, W, 3) uint8. It may be up to `spare` times smaller each way, and may end after the top `rows`."""
         if self._pixels is not None:
             return self._pixels
         shrink = 2 ** min(3, int(math.log2(max(1.0, spare))))
-        smallest = {"min_height": -(-self._image.height // shrink), "min_width": -(-self._image.width // shrink)}
+        data, (width, height) = self._data, self._image.size
+        if rows and rows + _ROW_MARGIN < height and self._turn is None and data.endswith(_END_OF_JPEG):
+            height = rows + _ROW_MARGIN
+            data = _with_height(data, height)
+        smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
         try:
-            pixels = simplejpeg.decode_jpeg(self._data, **(smallest if shrink > 1 else {}))
+            pixels = simplejpeg.decode_jpeg(data, strict=data is self._data, **smallest)
         except ValueError:  # it objects to flaws that viewers pass over; Pillow still refuses a cut file
             return _decode_with_pillow(self._image)
         if self._turn is None:
             return pixels
         swap, rows, columns = self._turn
         return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
+
+
+def _with_height(jpeg: bytes, height: int) -> bytes:
+    """A JPEG that claims to be shorter. The decoder then skips the rows below, which is most of their cost."""
+    place = 2
+    while jpeg[place : place + 1] == b"\xff":
+        if jpeg[place + 1 : place + 2] in (b"\xc0", b"\xc1", b"\xc2"):  # the frame header
+            return b"".join([jpeg[: place + 5], height.to_bytes(2), memoryview(jpeg)[place + 7 :]])
+        place += 2 + int.from_bytes(jpeg[place + 2 : place + 4])
+    return jpeg
 
 
 def _too_large() -> UnreadableImage:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from maekit.console import track
 from maekit.data.limits import is_litter
 from maekit.data.location import Location, is_url, without_secrets
-from maekit.data.manifest import MANIFEST, UNFINISHED, ListedSplit, read_manifest
+from maekit.data.manifest import MANIFEST, UNFINISHED, ListedShard, ListedSplit, read_manifest
 from maekit.data.parallel import parallel_map
 from maekit.data.source import Census, Source, SourceOptions, Splits, split_name
 from maekit.data.tar_shard import TarShard
@@ -54,7 +54,7 @@ def open_tar_pattern(pattern: str, options: SourceOptions) -> Splits:
     name, tars = without_secrets(pattern), []
     try:
         addresses = [pattern] if os.path.exists(pattern) else list(braceexpand(pattern))
-    except UnbalancedBracesError:
+    except ValueError:
         raise MaekitError(f"The braces in {name} do not match.") from None
     for address in addresses:
         location = Location(address if is_url(address) else os.path.abspath(address))
@@ -82,7 +82,8 @@ def _listed_source(name: str, folder: Location, listed: ListedSplit, options: So
 
 
 def _tar_source(name: str, tars: Sequence[Location], options: SourceOptions) -> Source:
-    listed, census = {}, None
+    listed: dict[Location, ListedShard] = {}
+    census = None
     for folder in dict.fromkeys(tar.parent for tar in tars):
         _refuse_unfinished(folder)
         for split in read_manifest(folder).values():

@@ -39,8 +39,8 @@ def random_view(picture: Picture, size: Size, config: CropConfig, draws: Sequenc
     """(H, W, 3), chosen by `CROP_DRAWS` uniform numbers."""
     height, width = _crop_shape(picture, size[1] / size[0], config, draws[3:])
     top, left = int(draws[0] * (picture.height - height + 1)), int(draws[1] * (picture.width - width + 1))
-    pixels = picture.pixels(min(height / size[0], width / size[1]))
-    scale = pixels.shape[0] / picture.height
+    pixels = picture.pixels(min(height / size[0], width / size[1]), top + height)
+    scale = pixels.shape[1] / picture.width
     top, left, height, width = int(top * scale), int(left * scale), math.ceil(height * scale), math.ceil(width * scale)
     view = resize(pixels[top : top + height, left : left + width], size)
     return view.flip(1) if config.flip and draws[2] < 0.5 else view

@@ -73,7 +73,7 @@ class Runtime:
         """Choose kernels. On a CPU the fused attention's backward pass is slower than plain matrix products."""
         attention = [module for module in model.modules() if hasattr(module, "fused_attn")]
         for module in attention:
-            module.fused_attn = self.on_gpu or not training  # type: ignore[assignment]
+            module.fused_attn = self.on_gpu or not training
         if not attention:  # convolutions are quicker channels-last
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

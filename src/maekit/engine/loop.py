@@ -128,7 +128,7 @@ class Loop:
 
     def _log(self, meter: Meter, validate: bool) -> None:
         schedule = self.job.schedule
-        record = {
+        record: dict[str, Any] = {
             "step": self.step,
             "epoch": round(self.step / schedule.steps_per_epoch, 3),
             "lr": schedule(self.step - 1),

@@ -19,7 +19,7 @@ class Requests:
         self._signal, self._save_seconds, self._last_save = 0, save_seconds, time.monotonic()
         self._launcher = os.getppid() if under_launcher() else None
         # A group on the hosts, so that agreeing never waits for a GPU.
-        self._group = distributed.new_group(backend="gloo") if runtime.world_size > 1 else None
+        self._group: Any = distributed.new_group(backend="gloo") if runtime.world_size > 1 else None
         self._vote: tuple[Any, torch.Tensor] | None = None
         self._handlers: dict[signal.Signals, Any] = {}
 

@@ -56,7 +56,7 @@ def run(config: ClassifyConfig) -> RunFolder:
     supervised.quieten_new_head(model.network, begin.init, classes)
     kind = LinearProbe if config.freeze_backbone else Classification
     objective = kind(model.network, supervised.label_loss(config, spec, train))
-    validator = val and supervised.Validator(spec, val, runtime, config.balance)
+    validator = supervised.Validator(spec, val, runtime, config.balance) if val else None
 
     def conclude(_: RunFolder) -> Findings:
         metrics = validator.measure(model.network) if validator else None

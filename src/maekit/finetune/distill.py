@@ -86,7 +86,7 @@ def run(config: DistillConfig) -> RunFolder:
     label_loss = supervised.label_loss(config, spec, train)
     objective = Distillation(model.network, label_loss, config.loss, config.alpha, config.temperature, labelled_share)
     cache = config.cache.views and _open_cache(config, runtime, spec, streams, teacher, teacher_checksum)
-    validator = val and supervised.Validator(spec, val, runtime, config.balance)
+    validator = supervised.Validator(spec, val, runtime, config.balance) if val else None
 
     def prepare(batch: Batch) -> Batch:
         batch = augment(batch)

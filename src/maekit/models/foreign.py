@@ -71,8 +71,8 @@ def read_transformers(folder: Path, config: dict[str, Any], stored: Weights, ori
 def _with_preprocessing(spec: ModelSpec, folder: Path) -> ModelSpec:
     file = folder / "preprocessor_config.json"
     if not file.exists():  # the defaults of the model's image processor
-        is_vit = not (spec.is_swin or spec.pretraining)
-        return replace(spec, crop_pct=1.0, squash=True, **({"mean": (0.5,) * 3, "std": (0.5,) * 3} if is_vit else {}))
+        spec = replace(spec, crop_pct=1.0, squash=True)
+        return spec if spec.is_swin or spec.pretraining else replace(spec, mean=(0.5,) * 3, std=(0.5,) * 3)
     stored = json.loads(file.read_text())
     size = stored.get("size", spec.image_size[0])
     height = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]

@@ -39,7 +39,7 @@ class ModelSpec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()})
+        return cls(**stored | {name: tuple(value) for name, value in stored.items() if isinstance(value, list)})
 
     @property
     def is_plain_vit(self) -> bool:

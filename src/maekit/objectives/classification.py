@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maekit.batch import Batch
+from maekit.objectives.shortcut import skip_unread_tokens
 
 
 class LabelLoss(nn.Module):
@@ -37,6 +38,7 @@ class Classification(nn.Module):
     def __init__(self, network: Any, label_loss: LabelLoss) -> None:
         super().__init__()
         self.network, self.label_loss = network, label_loss
+        skip_unread_tokens(network)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return {"loss": self.label_loss(self.network(batch.images), batch.targets)}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from maekit.batch import Batch
 from maekit.objectives.classification import LabelLoss
+from maekit.objectives.shortcut import skip_unread_tokens
 
 TeacherLoss = Literal["hard", "soft"]
 
@@ -23,6 +24,7 @@ class Distillation(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.label_loss = network, label_loss
+        skip_unread_tokens(network)
         self.kind, self.alpha, self.temperature, self.labelled_share = kind, alpha, temperature, labelled_share
         if hasattr(network, "set_distilled_training"):
             network.set_distilled_training(True)

@@ -20,7 +20,7 @@ _LOCATIONS = {"data", "val", "init", "teacher", "unlabeled", "source.class_names
 
 
 def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         is_group = isinstance(value, dict) and name != "backbone_args"
         flat |= {f"{name}.{key}": inner for key, inner in value.items()} if is_group else {name: value}

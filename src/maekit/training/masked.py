@@ -80,7 +80,9 @@ def pretrain(
         return Findings(pictures={"Original, masked and rebuilt": picture, **attention_picture(inference, shown)})
 
     prepare = Augmenter(AugmentConfig(), Normaliser(model.spec.mean, model.spec.std, runtime.device))
-    return fit(config, runtime, Plan(stage, start, objective, [stream], prepare, conclude, val, val and validate))
+    return fit(
+        config, runtime, Plan(stage, start, objective, [stream], prepare, conclude, val, validate if val else None)
+    )
 
 
 def with_decoder_of_init(start: Start, **changed: torch.Tensor) -> Start:
