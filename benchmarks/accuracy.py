@@ -10,7 +10,7 @@ import maekit
 from maekit.console import show_table
 from maekit.engine.run_folder import RunFolder
 
-Part = Literal["mae", "distill", "backbones", "few"]
+Part = Literal["mae", "distill", "cache", "backbones", "few"]
 # Of each class's training images: the first 500 are labelled, and the last 300 choose settings and checkpoints.
 _SUBSETS = {"few": slice(30), "labelled": slice(500), "unlabelled": slice(500, None), "held_out": slice(-300, None)}
 _RESNET = "timm/resnet18.a1_in1k"
@@ -62,7 +62,9 @@ def seconds(run: RunFolder) -> float:
 
 
 def main(
-    cifar: Path, out: Path = Path("runs/accuracy"), parts: tuple[Part, ...] = ("mae", "distill", "backbones", "few")
+    cifar: Path,
+    out: Path = Path("runs/accuracy"),
+    parts: tuple[Part, ...] = ("mae", "distill", "cache", "backbones", "few"),
 ) -> None:
     """Train the tiny32 recipes and their baselines, and score each on val/.
 
@@ -73,7 +75,7 @@ def main(
     """
     task = Task(cifar, out)
     for part in parts:
-        {"mae": _mae, "distill": _distill, "backbones": _backbones, "few": _few}[part](task)
+        {"mae": _mae, "distill": _distill, "cache": _cache, "backbones": _backbones, "few": _few}[part](task)
     show_table(["run", "steps", "seconds", "top1"], dict.fromkeys(task.rows))
 
 
@@ -82,21 +84,27 @@ def _mae(task: Task) -> None:
     task.train("vit_after_mae", init=task.pretrain(maekit.mae))
 
 
-def _distill(task: Task) -> None:
+def _live_and_cached(task: Task, name: str, losses: tuple[str, ...], **settings: Any) -> RunFolder:
     teacher = task.train("teacher", init=_RESNET, image_size=96, epochs=6, batch_size=64, optim={"lr": 1e-3})
-    shared = {"teacher": teacher, "unlabeled": task.out / "unlabelled", "validate_every": None, "compile": False}
-    live = task.train("student_soft", maekit.distill, loss="soft", **shared)
+    settings |= {"teacher": teacher, "unlabeled": task.out / "unlabelled", "validate_every": None, "compile": False}
+    live = task.train(f"{name}_soft", maekit.distill, loss="soft", **settings)
     with tempfile.TemporaryDirectory() as folder:  # empty, so the first cached run pays for filling it
-        cache = {"views": 1, "folder": folder}
-        task.train("student_soft_cached", maekit.distill, loss="soft", cache=cache, **shared)
-        task.train("student_hard_cached", maekit.distill, loss="hard", cache=cache, **shared)
-    task.train(
-        "student_alone",
-        patch_size=8,
-        pool="token",
-        steps=live.metrics()[-1]["step"],
-        validate_every=None,
-        compile=False,
+        for loss in losses:
+            task.train(
+                f"{name}_{loss}_cached", maekit.distill, loss=loss, cache={"views": 1, "folder": folder}, **settings
+            )
+    return live
+
+
+def _distill(task: Task) -> None:
+    steps = _live_and_cached(task, "student", ("soft", "hard")).metrics()[-1]["step"]
+    task.train("student_alone", patch_size=8, pool="token", steps=steps, validate_every=None, compile=False)
+
+
+def _cache(task: Task) -> None:
+    """A student whose training step costs under a third of the teacher's forward pass."""
+    _live_and_cached(
+        task, "small_student", ("soft",), epochs=4, backbone_args={"embed_dim": 96, "depth": 3, "num_heads": 3}
     )
 
 
@@ -112,3 +120,5 @@ def _backbones(task: Task) -> None:
 
 def _few(task: Task) -> None:
     task.train("resnet_300_labels", config="few_images", data=task.out / "few", init=_RESNET, image_size=128)
+    vit = "google/vit-base-patch16-224"
+    task.train("vit_300_labels", config="few_images", data=task.out / "few", init=vit, image_size=80)

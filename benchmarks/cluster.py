@@ -13,7 +13,7 @@ from benchmarks.race import DEVICE
 from maekit.batch import Batch
 from maekit.console import show_table
 from maekit.engine.checkpoints import Checkpoints
-from maekit.engine.devices import DeviceConfig, start
+from maekit.engine.devices import DeviceConfig, start_runtime
 from maekit.engine.learner import Learner
 from maekit.engine.run_folder import RunFolder
 from maekit.engine.update import OptimConfig
@@ -24,7 +24,7 @@ from maekit.objectives.mae import MaskedAutoencoder
 
 def checkpoint(rounds: int = 4) -> None:
     """Time how long a checkpoint of MAE ViT-B holds training up, against Accelerate's save_state."""
-    runtime = start(DeviceConfig(workers=0))
+    runtime = start_runtime(DeviceConfig(workers=0))
     objective = MaskedAutoencoder(build(ModelSpec("vit_base_patch16_224", (224, 224))), DecoderConfig()).to(DEVICE)
     learner, batch = Learner(objective, OptimConfig(), runtime), Batch.blank(8, (224, 224), 0, DEVICE)
     runtime.accelerator.prepare(objective, *learner.updater.optimisers)

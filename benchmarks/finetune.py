@@ -13,7 +13,7 @@ from maekit.data.loader import TrainingBatches
 from maekit.data.source import SourceOptions
 from maekit.data.stream import Stream
 from maekit.data.views import CropConfig
-from maekit.engine.devices import DeviceConfig, start
+from maekit.engine.devices import DeviceConfig, start_runtime
 from maekit.engine.learner import Learner
 from maekit.engine.update import OptimConfig
 from maekit.models.spec import ModelSpec, build
@@ -50,7 +50,7 @@ def main(photos: Path, thumbnails: Path, rounds: int = 5) -> None:
 
 
 def ours(spec: ModelSpec, folder: Path, batch_size: int, steps: int) -> Round:
-    runtime, source = start(DeviceConfig()), open_source(str(folder), SourceOptions())
+    runtime, source = start_runtime(DeviceConfig()), open_source(str(folder), SourceOptions())
     objective = Classification(build(spec, drop_path_rate=0.1), LabelLoss(smoothing=0.1)).to(DEVICE)
     runtime.tune(objective, training=True)
     learner = Learner(objective, OptimConfig(), runtime, ema=0.9998, compiled=True)

@@ -9,7 +9,7 @@ from benchmarks.race import DEVICE, ON_GPU, Round, race
 from maekit.apply.inference import Inference
 from maekit.apply.predict import PredictConfig, predictions
 from maekit.data.folders import files_source, find_files
-from maekit.engine.devices import start
+from maekit.engine.devices import start_runtime
 from maekit.models.load import load_classifier
 
 
@@ -25,7 +25,7 @@ def main(photos: Path, model: str = "google/vit-base-patch16-224", images: int =
 
 def ours(model: str, folder: Path, files: list[str]) -> Round:
     config = PredictConfig(model=model, data=str(folder))
-    inference = Inference(load_classifier(model), start(config))
+    inference = Inference(load_classifier(model), start_runtime(config))
     source = files_source("photos", folder, files, [()] * len(files))
     return lambda: len(list(predictions(inference, source, config)))
 

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, race
 from maekit.batch import Batch
-from maekit.engine.devices import DeviceConfig, start
+from maekit.engine.devices import DeviceConfig, start_runtime
 from maekit.engine.learner import Learner
 from maekit.engine.update import OptimConfig
 from maekit.models.spec import ModelSpec, build
@@ -52,7 +52,7 @@ def main(cases: tuple[Case, ...] = ("mae_base", "mae_32", "simmim"), rounds: int
 
 
 def training_round(objective: Any, size: int, count: int, steps: int, classes: int = 0, compiled: bool = True) -> Round:
-    runtime = start(DeviceConfig(workers=0))
+    runtime = start_runtime(DeviceConfig(workers=0))
     runtime.tune(objective.to(DEVICE), training=True)
     learner = Learner(objective, OptimConfig(), runtime, compiled=compiled)
     targets = torch.rand(count, classes, device=DEVICE).softmax(dim=1)

@@ -35,6 +35,8 @@ TRAINING = ("mae", "simmim", "classify", "distill")
         ("simmim --backbone vit_tiny_patch16_224", "use `maekit mae`"),
         ("simmim --image_size 18", "multiple of 4"),
         ("classify", "--data"),
+        ("classify --data digits --backbone vgg11 --image_size 16 --out run", "does not run at this --image_size"),
+        ("mae --ema 0.9", "--ema is for classifiers"),
         ("classify --data digits --init runs/none", "runs/none"),
         ("distill --data digits", "--teacher"),
         ("evaluate --data digits", "model"),
@@ -70,6 +72,7 @@ def test_a_flag_beats_the_recipe_wherever_it_stands():
         "num_heads": 4,
     }
     assert configured(maekit.mae, "--config tiny32 --backbone vit_small_patch16_224").backbone_args == {}
+    assert configured(maekit.mae, "--config few_images --optim.base_lr 1.5e-4").optim.lr is None
     assert configured(maekit.classify, "--config vit_base --init x").backbone is None
 
 

@@ -3,6 +3,7 @@ import random
 import resource
 import signal
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -10,7 +11,7 @@ import torch
 import yaml
 from PIL import Image
 from processes import ROOT, Ranks, command, free_port, on_ranks
-from samples import assert_same_weights, colour_folders, encoded, settings, train, write_files
+from samples import assert_same_weights, colour_folders, encoded, settings, train, weights, write_files
 
 from maekit import MaekitError
 from maekit.data.loader import TrainingBatches
@@ -18,6 +19,7 @@ from maekit.engine.learner import Learner
 from maekit.engine.run_folder import RunFolder
 from maekit.engine.update import Updater
 from maekit.errors import Stopped
+from maekit.objectives.classification import Classification
 
 KILLS = int(os.environ.get("MAEKIT_TEST_KILLS", "5"))
 NOISY = {"drop_path": 0.2, "ema": 0.9, "augment": {"operations": 2, "mixup": 0.8, "erase": 0.25}}
@@ -269,3 +271,30 @@ def test_processes_that_would_not_know_of_each_other_are_an_error(colours, tmp_p
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
     with pytest.raises(MaekitError, match="4 processes were asked for"):
         train("mae", colours, tmp_path)
+
+
+def overflow_once(since, patch):
+    if since == 0:
+        forward = Classification.forward
+        patch.setattr(
+            Classification, "forward", lambda self, batch: forward(self, replace(batch, images=batch.images / 0))
+        )
+
+
+def test_a_skipped_step_leaves_batch_norms_as_they_were(colours, tmp_path):
+    run = train_with_fault(2, overflow_once, "classify", colours, tmp_path, backbone="test_resnet", val_share=0)
+    assert run.metrics()[2]["skipped"] == 1
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+def test_a_script_that_fails_with_workers_running_still_exits(colours, tmp_path):
+    val = colour_folders(tmp_path / "val", 50)
+    script = (
+        "import maekit, maekit.apply.inference as i; i.Inference.logits = None; "
+        f"maekit.classify(config='digits', data='{colours}', val='{val}', steps=9, workers=1)"
+    )
+    failing = command("python", "-c", script, cwd=tmp_path)
+    try:
+        assert "TypeError" in failing.communicate(timeout=100)[0]
+    finally:
+        failing.kill()

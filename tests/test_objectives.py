@@ -8,9 +8,9 @@ import torch
 import transformers
 from samples import SWIN, VIT
 
-from maekit.apply.reconstruct import masked_model
+from maekit.apply.masked import masked_model
 from maekit.batch import Batch
-from maekit.engine.devices import DeviceConfig, start
+from maekit.engine.devices import DeviceConfig, start_runtime
 from maekit.engine.learner import Learner
 from maekit.engine.update import OptimConfig
 from maekit.models.folder import save_model
@@ -72,7 +72,7 @@ def test_mae_loss_and_gradients_match_transformers(tmp_path, normalised, fused):
     theirs = randomised(transformers.ViTMAEForPreTraining(config))
     theirs.save_pretrained(tmp_path)
     ours, batch = masked_model(load_model(str(tmp_path))), random_batch((24, 24))
-    start(DeviceConfig()).tune(ours, training=not fused)
+    start_runtime(DeviceConfig()).tune(ours, training=not fused)
     noise = torch.cat(ours.draw_mask(batch, 36), dim=1).argsort(dim=1).float()
     our_loss, their_loss = ours(batch)["loss"], theirs(batch.images, noise=noise).loss
     torch.testing.assert_close(our_loss, their_loss, atol=1e-5, rtol=0)
@@ -168,7 +168,7 @@ def test_every_objective_keeps_the_contract(name, tmp_path):
     assert objective(Batch.blank(4, (16, 16), 4, torch.device("cpu")))["loss"].isfinite()
 
     objective.zero_grad()
-    learner = Learner(objective, OptimConfig(name="muon"), start(DeviceConfig(precision="fp32")))
+    learner = Learner(objective, OptimConfig(name="muon"), start_runtime(DeviceConfig(precision="fp32")))
     for step in range(120):
         learner.step([batch], 1, 4, step, 0.015 * (1 - step / 120))
     last = objective(batch)["loss"]

@@ -6,7 +6,7 @@ import torch
 from samples import VIT
 from timm.optim import Lars as TimmLars
 
-from maekit.engine.devices import DeviceConfig, start
+from maekit.engine.devices import DeviceConfig, start_runtime
 from maekit.engine.optimisers import Lars, Muon
 from maekit.engine.update import OptimConfig, Schedule, Updater
 from maekit.models.spec import ModelSpec, build
@@ -42,7 +42,7 @@ def test_lars_matches_timm():
 def updater(**optim):
     spec = ModelSpec(VIT["backbone"], (16, 16), VIT["backbone_args"], classes=("a", "b"))
     objective = Classification(build(spec), LabelLoss())
-    return objective, Updater(objective, OptimConfig(**optim), start(DeviceConfig(precision="fp32")))
+    return objective, Updater(objective, OptimConfig(**optim), start_runtime(DeviceConfig(precision="fp32")))
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon", "lars"])
@@ -60,7 +60,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(name):
 
 
 def test_layer_decay_reaches_the_optimisers_and_muon_takes_only_the_blocks():
-    objective, update = updater(name="muon", layer_decay=0.5)
+    objective, update = updater(name="muon", layer_decay=0.5, head_scale=4)
     for parameter in update.parameters:
         parameter.grad = torch.ones_like(parameter)
     update.step(1.0)
@@ -71,7 +71,7 @@ def test_layer_decay_reaches_the_optimisers_and_muon_takes_only_the_blocks():
         for parameter in group["params"]
     }
     named = {name: found[id(parameter)] for name, parameter in objective.network.named_parameters()}
-    assert named["head.weight"] == ("AdamW", 1.0, 0.05)
+    assert named["head.weight"] == ("AdamW", 4.0, 0.05)
     assert named["blocks.1.mlp.fc1.weight"] == ("Muon", 0.5, 0.05)
     assert named["blocks.0.mlp.fc1.bias"] == ("AdamW", 0.25, 0.0)
     assert named["patch_embed.proj.weight"] == ("AdamW", 0.125, 0.05)
@@ -84,3 +84,13 @@ def test_schedules():
     assert 0 < cosine(109) < 0.001
     stepped = Schedule(OptimConfig(lr=1.0, warmup_epochs=900, schedule="step"), 512, steps=800, steps_per_epoch=1)
     assert [stepped(step) for step in (79, 159, 699, 700)] == pytest.approx([0.5, 1.0, 1.0, 0.1])
+
+
+@pytest.mark.parametrize("layer_decay", [1.0, 0.5])
+@pytest.mark.parametrize("architecture", ["test_vit", "test_resnet", "swin_tiny_patch4_window7_224"])
+def test_only_the_weights_of_layers_decay(architecture, layer_decay):
+    objective = Classification(build(ModelSpec(architecture, (32, 32), classes=("a", "b"))), LabelLoss())
+    (adamw,) = Updater(objective, OptimConfig(layer_decay=layer_decay), start_runtime(DeviceConfig())).optimisers
+    decayed = {id(parameter) for group in adamw.param_groups if group["weight_decay"] for parameter in group["params"]}
+    layers = [layer for layer in objective.modules() if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)]
+    assert decayed == {id(layer.weight) for layer in layers}

@@ -11,7 +11,7 @@ from PIL import Image
 from samples import read_csv
 
 import maekit
-from maekit.apply.reconstruct import masked_model
+from maekit.apply.masked import masked_model
 from maekit.batch import Batch
 from maekit.models.load import load_model
 

@@ -14,7 +14,7 @@ from samples import encoded, jpeg, labels_of, listing, noisy, write_files, write
 import maekit
 from maekit import MaekitError
 from maekit.data.discover import open_source, open_splits
-from maekit.data.pack import Packer
+from maekit.data.packer import Packer
 from maekit.data.source import SourceOptions
 from maekit.data.tar_index import scan_tar
 

@@ -35,6 +35,7 @@ def test_awkward_names_stay_distinct_through_packing_training_and_prediction(tmp
         {"images/cat/1.jpg": ("cat",), "images/dog/1.jpg": ("dog",)},
         {"test_tube/1.jpg": ("test_tube",), "train/1.jpg": ("train",), "car/1.jpg": ("car",)},
         {"loose.jpg": (), "cat/1.jpg": ("cat",)},
+        {"images/1.jpg": (), "images/2.jpg": ()},
     ],
 )
 def test_folders_mean_what_a_person_would_take_them_to(tmp_path, expected):
@@ -43,10 +44,36 @@ def test_folders_mean_what_a_person_would_take_them_to(tmp_path, expected):
     assert labels_of(tmp_path / "images") == labels_of(shards) == expected
 
 
-def test_train_and_val_folders_are_splits(tmp_path):
-    tree(tmp_path, "train/a/1.jpg", "train/b/1.jpg", "val/a/2.jpg")
-    assert list(open_splits(str(tmp_path), OPTIONS)) == ["train", "validation"]
-    assert [source.count for source in open_labelled(str(tmp_path), None, OPTIONS)] == [2, 1]
+@pytest.mark.parametrize(
+    ("folders", "splits"),
+    [
+        (("train", "val"), {"train", "validation"}),
+        (("Training", "eval", "extra"), {"train", "validation", "extra"}),
+        (("train", "test", "extra"), {"train", "test", "extra"}),
+        (("seg_train", "seg_test"), {"train", "test"}),
+    ],
+)
+@pytest.mark.parametrize("with_table", [False, True])
+def test_split_folders_are_not_classes(tmp_path, folders, splits, with_table):
+    names = [f"{folder}/{label}/1.jpg" for folder in folders for label in "ab"]
+    write_files(tree(tmp_path, *names), {"annotations/notes.txt": b""})
+    if with_table:
+        (tmp_path / "labels.csv").write_text("file_name,label\n" + "".join(f"{name},{name[-7]}\n" for name in names))
+    assert open_splits(str(tmp_path), OPTIONS).keys() == splits
+    assert labels_of(tmp_path) == {name: (name[-7],) for name in names[:2]}
+
+
+def test_a_split_column_keeps_test_images_out_of_training(tmp_path):
+    table = b"file_name,label,split\na.jpg,x,train\nb.jpg,y,train\nc.jpg,x,val\nd.jpg,x,test\n"
+    write_files(tree(tmp_path, "a.jpg", "b.jpg", "c.jpg", "d.jpg"), {"t.csv": table})
+    assert [source.count for source in open_labelled(str(tmp_path / "t.csv"), None, OPTIONS)] == [2, 1]
+    assert list(labels_of(f"{tmp_path}/t.csv:test")) == ["d.jpg"]
+
+
+def test_pretraining_takes_an_unlabeled_split_too(tmp_path, capsys):
+    images = tree(tmp_path / "images", "train/a/1.jpg", "test/a/1.jpg", "unlabeled/1.jpg", "unlabeled/2.jpg")
+    train("mae", images, tmp_path / "run", steps=1)
+    assert "unlabeled and the train split, 3 images" in capsys.readouterr().err
 
 
 def test_a_link_back_to_the_top_is_not_followed_for_ever(tmp_path):
@@ -82,6 +109,7 @@ def test_the_held_out_part_is_stratified_and_apart(tmp_path):
             "t.jsonl",
             '{"file_name":"d/a.jpg","label":"cat"}\n\n{"file_name":"b.jpg","label":["dog"]}\n{"file_name":"c.jpg"}',
         ),
+        ("t.csv", 'file_name,caption,label\nd/a.jpg,"two\nlines",cat\nb.jpg,,dog\nc.jpg,,'),
         ("metadata.csv", "file_name,label\nd/a.jpg,cat\nb.jpg,dog\n"),
     ],
 )
@@ -98,6 +126,8 @@ def test_tables_as_people_save_them(tmp_path, name, text):
         (b"file_name,label\na.jpg,cat\na.jpg,dog\n", "line 3.*listed again"),
         (b"file_name,label\na.jpg,cat,dog\n", "line 2: more cells"),
         (b'file_name,label\na.jpg,"cat\nb.jpg,dog\n', "never closed"),
+        (b'file_name,label,note\na.jpg,cat,"x\n' + b"b.jpg,dog,y\n" * 3, "never closed"),
+        pytest.param(b'file_name,label,note\na.jpg,cat,"x\n' + b"b.jpg,dog,y\n" * 20_000, "never closed", id="long"),
         (b"file_name,label\nelsewhere.jpg,cat\n", "None of the files"),
         ("file_name,label\na.jpg,é\n".encode("cp1252"), "not UTF-8"),
     ],
@@ -125,6 +155,7 @@ def dataset():
 
 def test_parquet_and_saved_data_sets_keep_names_and_bytes(dataset, tmp_path):
     dataset.to_parquet(tmp_path / "parquet" / "data" / "train-0.parquet")
+    dataset.to_parquet(tmp_path / "parquet" / "data" / "my_test_data.parquet")
     datasets.DatasetDict(train=dataset, test=dataset.select([0])).save_to_disk(tmp_path / "saved")
     shards = maekit.shard(data=tmp_path / "saved", out=tmp_path / "shards")
     for source in (tmp_path / "parquet", tmp_path / "parquet" / "data" / "train-0.parquet", tmp_path / "saved", shards):

@@ -132,7 +132,7 @@ def test_the_best_weights_are_kept(colours, tmp_path, monkeypatch, ema):
 
 
 def test_a_frozen_backbone_stays_as_it_is(trained, colours, tmp_path):
-    run = train("classify", colours, tmp_path, init=trained("mae"), config="linear_probe", steps=30, optim={"lr": 10.0})
+    run = train("classify", colours, tmp_path, init=trained("mae"), config="frozen", steps=30, optim={"lr": 0.03})
     before, after = weights(trained("mae").path), weights(run.path)
     assert all(torch.equal(after[name], tensor) for name, tensor in before.items())
     assert maekit.evaluate(model=run, data=colours).top1 > 90
@@ -236,7 +236,7 @@ def test_a_step_never_reads_a_result_back_from_the_device(colours, tmp_path, mon
             return step(self, parts, *args)
 
     monkeypatch.setattr(Learner, "step", watched)
-    train(stage, colours, tmp_path, steps=2, ema=0.9, optim={"clip": 1.0})
+    train(stage, colours, tmp_path, steps=2, ema=0.9 if stage == "classify" else None, optim={"clip": 1.0})
     assert reads == []
 
 
@@ -282,3 +282,19 @@ def test_memory_and_open_files_level_off_over_thirty_epochs(colours, tmp_path):
     early, late = ([max(values) for values in zip(*part, strict=True)] for part in (samples[5:15], samples[20:]))
     assert len(samples) == 30
     assert late[0] < 1.03 * early[0] and late[1] <= early[1] + 4 and late[2] <= early[2]
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_balancing_with_smoothing_still_knows_the_common_class(tmp_path, multi_label):
+    images = colour_folders(tmp_path / "images", 78, {"red": COLOURS["red"]})
+    colour_folders(images, 2, {"blue": COLOURS["blue"]})
+    changes = {"balance": True, "label_smoothing": 0.2, "multi_label": multi_label, "steps": 80, "batch_size": 40}
+    run = train("classify", images, tmp_path / "run", val_share=0, **changes)
+    rows = read_csv(maekit.predict(model=run, data=images, out=tmp_path / "p.csv"))
+    assert len(rows) == 80 and all(row["path"].startswith(row["label"]) for row in rows)
+
+
+def test_a_backbone_with_a_class_token_but_other_parts_still_gets_its_report(colours, tmp_path):
+    assert train(
+        "classify", colours, tmp_path, backbone="pit_ti_224", image_size=32, patch_size=None, steps=1
+    ).report.exists()

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from samples import SWIN, VIT, train, weights
 
 from maekit import MaekitError, classify
-from maekit.apply.reconstruct import masked_model
+from maekit.apply.masked import masked_model
 from maekit.models.adapt import transfer
 from maekit.models.keys import to_transformers
 from maekit.models.load import load_model

@@ -4,4 +4,4 @@ augment: {operations: 2, magnitude: 5}
 label_smoothing: 0.1
 epochs: 20
 batch_size: 32
-optim: {lr: 5.0e-4, layer_decay: 0.75, warmup_epochs: 2, clip: 1.0}
+optim: {lr: 5.0e-4, layer_decay: 0.8, head_scale: 10, warmup_epochs: 2, clip: 1.0}

@@ -1,5 +1,6 @@
 """What the loader hands to the loop, and the loop to an objective."""
 
+from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -13,7 +14,7 @@ Size = tuple[int, int]  # height, width
 class Batch:
     images: Tensor  # (B, 3, H, W): uint8 from the loader, normalised floats by the time an objective sees it
     targets: Tensor  # (B, classes): the weight of each class, all zero for an image without a label
-    seeds: Tensor  # (B,) int64, kept on the host: every random choice about a sample derives from its seed
+    seeds: Tensor  # (B,) int64, kept on the host: the root of a sample's random choices. In inference, its position
     paths: list[str] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)  # path to reason
     step: int = 0  # the step whose views these are
@@ -38,3 +39,6 @@ class Batch:
         """A batch of the right shapes for any objective, for measuring memory."""
         targets = torch.zeros(count, classes, device=device)
         return cls(torch.zeros(count, 3, *size, device=device), targets, torch.arange(count), teacher_logits=targets)
+
+
+Batches = Generator[Batch, None, None]  # closing it stops its workers

@@ -1,6 +1,9 @@
 """The errors that are shown without a traceback."""
 
+import signal
 from collections.abc import Iterable
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # each makes a run save, and raise `Stopped`
 
 
 class MaekitError(Exception):

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from maekit.errors import MaekitError, require
+
 PARTIAL = ".partial"
 
 
@@ -35,6 +37,13 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
         _remove(scratch)
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise MaekitError(f"{path} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8' in a spreadsheet).") from None
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -48,6 +57,21 @@ def remove_partials(folder: Path) -> None:
     """Clear away what killed writers left. Only for the holder of a folder's lock."""
     for path in folder.glob(f".*{PARTIAL}"):
         _remove(path)
+
+
+def output_file(out: str, ending: str, source: str = "") -> Path:
+    path = Path(out).expanduser()
+    require(path.suffix.lower() == ending and not path.is_dir(), f"--out {out} must name a {ending} file.")
+    require(path.resolve() != Path(source).expanduser().resolve(), f"--out {out} is the input. Choose another file.")
+    return path
+
+
+def empty_folder(out: str) -> Path:
+    path = Path(out).expanduser()
+    require(
+        not path.exists() or (path.is_dir() and not any(path.iterdir())), f"{out} is not empty. Choose a new --out."
+    )
+    return path
 
 
 def cache_folder(kind: str) -> Path:

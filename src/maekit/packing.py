@@ -1,6 +1,5 @@
 """The `shard` stage: pack any source into WebDataset shards."""
 
-import json
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,13 +8,14 @@ from filelock import FileLock, Timeout
 
 from maekit.console import Bar, say
 from maekit.data.discover import open_splits
-from maekit.data.manifest import MANIFEST, UNFINISHED, ListedSplit, manifest_json
-from maekit.data.pack import Packer
+from maekit.data.location import Location
+from maekit.data.manifest import MANIFEST, UNFINISHED, ListedSplit, manifest_json, packed_from
+from maekit.data.packer import Packer
 from maekit.data.parallel import parallel_map
 from maekit.data.source import Census, Labels, Source, SourceOptions, natural_order
 from maekit.data.unreadable import Unreadable
 from maekit.errors import MaekitError, require
-from maekit.files import cache_folder, digest, remove_partials, write_json
+from maekit.files import cache_folder, digest, empty_folder, remove_partials, write_json
 from maekit.stage import Stage
 
 
@@ -47,37 +47,33 @@ def run(config: ShardConfig) -> Path:
     out = Path(config.out).expanduser()
     sources = {split: open_split() for split, open_split in open_splits(config.data, config.source).items()}
     fingerprints = {split: source.fingerprint for split, source in sources.items()}
-    recipe = digest(fingerprints, config.max_side, config.shard_size, config.seed)
+    origin = digest(fingerprints, config.max_side, config.shard_size, config.seed)
     try:
         with FileLock(cache_folder("locks") / digest(out.resolve()), timeout=0):
-            if _already_packed(out, recipe):
+            if (out / UNFINISHED).exists():
+                _clear_unfinished(out)
+            if packed_from(Location(str(out))) == origin:
+                for open_split in open_splits(str(out), SourceOptions()).values():
+                    open_split()  # raises if a shard has since gone missing or changed
                 say(f"{out} already holds these shards.")
             else:
-                _pack(config, sources, out, recipe)
+                _pack(config, sources, empty_folder(config.out), origin)
     except Timeout:
         raise MaekitError(f"Another process is packing into {out}. Wait for it, or choose a new --out.") from None
     return out
 
 
-def _already_packed(out: Path, recipe: str) -> bool:
-    if (out / UNFINISHED).exists():  # only our own files are cleared away
-        for tar in out.glob("*-" + "[0-9]" * 6 + ".tar"):
-            tar.unlink()
-        (out / MANIFEST).unlink(missing_ok=True)
-        shutil.rmtree(out / "index", ignore_errors=True)
-        remove_partials(out)
-        return False
-    if (out / MANIFEST).exists() and json.loads((out / MANIFEST).read_bytes()).get("maekit", {}).get(
-        "packed_from"
-    ) == recipe:
-        for open_split in open_splits(str(out), SourceOptions()).values():
-            open_split()  # raises if a shard has since gone missing or changed
-        return True
-    require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} is not empty. Choose a new --out.")
-    return False
+def _clear_unfinished(out: Path) -> None:
+    """Only our own files go."""
+    for tar in out.glob("*-" + "[0-9]" * 6 + ".tar"):
+        tar.unlink()
+    (out / MANIFEST).unlink(missing_ok=True)
+    shutil.rmtree(out / "index", ignore_errors=True)
+    remove_partials(out)
+    (out / UNFINISHED).unlink()
 
 
-def _pack(config: ShardConfig, sources: dict[str, Source], out: Path, recipe: str) -> None:
+def _pack(config: ShardConfig, sources: dict[str, Source], out: Path, origin: str) -> None:
     # One list for all splits, so that the index in `.cls` means the same in each.
     stated = dict.fromkeys(name for source in sources.values() for name in source.known_classes)
     found = {name for source in sources.values() for name in source.census.classes}
@@ -99,7 +95,7 @@ def _pack(config: ShardConfig, sources: dict[str, Source], out: Path, recipe: st
                 bar.advance(written.shard.count + len(written.unreadable))
                 bar.note()
             splits[split] = ListedSplit(shards, Census.of(labels, classes))
-    write_json(out / MANIFEST, manifest_json(splits, recipe))
+    write_json(out / MANIFEST, manifest_json(splits, origin))
     (out / UNFINISHED).unlink()
     unreadable.summarise()
     for split, listed in splits.items():

@@ -38,11 +38,16 @@ def find_recipe(stage: str, name: str, beside: Path = Path()) -> Path:
     return _CONFIGS / stage / f"{short}.yaml"
 
 
+def without_model_size(recipe: Settings) -> Settings:
+    """A recipe that nobody asked for must not resize the model of --init."""
+    return {name: value for name, value in recipe.items() if name not in ("image_size", "window_size")}
+
+
 def combine(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Settings:
     displaced = {
         other
         for name, others in _DISPLACES.items()
-        if upper.get(name) is not None and upper[name] != lower.get(name)
+        if upper.get(name) is not None and not (name == "init" and upper[name] == lower.get(name))
         for other in others
     }
     kept = {name: value for name, value in lower.items() if name not in displaced}

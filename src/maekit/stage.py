@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
@@ -13,7 +13,7 @@ from jsonargparse import ArgumentParser, set_parsing_settings
 
 from maekit.console import printable, say
 from maekit.errors import MaekitError, require
-from maekit.recipes import Settings, combine, find_recipe, recipe_names
+from maekit.recipes import Settings, combine, find_recipe, recipe_names, without_model_size
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,7 +46,7 @@ class Stage(Generic[P, R]):
     def main(self, argv: Sequence[str] | None = None) -> None:
         try:
             parser = self._parser()
-            flags = _with_bare_switches(sys.argv[1:] if argv is None else argv, parser)
+            flags = _with_bare_switches(sys.argv[1:] if argv is None else argv, self.config_type)
             config = self._resolve(parser, self._parse(parser, parser.parse_args, flags))
             result = self.run(config)
             if self.show:
@@ -85,17 +85,16 @@ class Stage(Generic[P, R]):
             raise MaekitError(message) from None
 
     def _resolve(self, parser: ArgumentParser, flags: Settings) -> Any:
-        config = self._instantiate(parser, flags) if flags.get("config") is None else None
-        if config is not None and not hasattr(config, "default_recipe"):
+        if flags.get("config") is not None:
+            recipe = self._read_recipe(parser, find_recipe(self.name, flags["config"]))
+            return self._instantiate(parser, combine(recipe, flags))
+        config = self._instantiate(parser, flags)
+        if not hasattr(config, "default_recipe"):
             return config
-        name = flags["config"] if config is None else config.default_recipe()
-        if config is not None:
-            say(f"No --config was given, so the recipe is {self.name}/{name}.")
-        file = find_recipe(self.name, name if config is None else f"{self.name}/{name}")
-        recipe = self._read_recipe(parser, file)
-        if config is not None and flags.get("init"):  # a recipe that nobody asked for does not resize the model
-            recipe = {key: value for key, value in recipe.items() if key not in ("image_size", "window_size")}
-        return self._instantiate(parser, combine(recipe, flags))
+        name = f"{self.name}/{config.default_recipe()}"
+        say(f"No --config was given, so the recipe is {name}.")
+        recipe = self._read_recipe(parser, find_recipe(self.name, name))
+        return self._instantiate(parser, combine(without_model_size(recipe) if config.init else recipe, flags))
 
     def _read_recipe(self, parser: ArgumentParser, file: Path, depth: int = 0) -> Settings:
         """A recipe may build on another, which its own `config` key names."""
@@ -121,10 +120,17 @@ def _plain(value: Any) -> Any:
     return {name: _plain(item) for name, item in value.items()} if isinstance(value, Mapping) else value
 
 
-def _with_bare_switches(argv: Sequence[str], parser: ArgumentParser) -> list[str]:
+def _switches(config_type: Any, prefix: str = "--") -> Iterator[str]:
+    for field in dataclasses.fields(config_type):
+        if dataclasses.is_dataclass(field.type):
+            yield from _switches(field.type, f"{prefix}{field.name}.")
+        elif field.type in (bool, bool | None):
+            yield prefix + field.name
+
+
+def _with_bare_switches(argv: Sequence[str], config_type: Any) -> list[str]:
     """Let `--dry_run` stand for `--dry_run true`."""
-    switches = {f"--{name}" for name, value in parser.get_defaults().items() if isinstance(value, bool)}
-    switches |= {"--compile", "--norm_pix_loss"}  # these also have an unset state
+    switches = set(_switches(config_type))
     following = [*argv[1:], "--"]
     return [
         f"{flag}=true" if flag in switches and after.startswith("--") else flag

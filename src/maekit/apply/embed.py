@@ -1,7 +1,8 @@
 """The `embed` stage."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -9,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as parquet
 
-from maekit.apply.inference import ApplyConfig, Inference, output_file, start_alone
+from maekit.apply.inference import ApplyConfig, Inference, start_alone
 from maekit.console import say
 from maekit.data.discover import open_everything
-from maekit.files import atomic
+from maekit.data.source import Source
+from maekit.files import atomic, output_file
 from maekit.models.load import load_model
 from maekit.stage import Stage
 
@@ -33,24 +35,26 @@ def run(config: EmbedConfig) -> Path:
     out = output_file(config.out, ".parquet", config.data)
     runtime, source = start_alone(config, "embed"), open_everything(config.data, config.source)
     inference = Inference(load_model(config.model), runtime, config.batch_size)
-    with atomic(out) as scratch, ExitStack() as stack:
-        writer, waiting = None, list[pa.Table]()
-        for batch in inference.batches(source, "embed"):
-            images = batch.images
-            features = (
-                inference.patch_tokens(images) if config.pool == "none" else inference.pooled(images, config.pool)
-            )
-            if len(waiting) * features.nbytes > _ROW_GROUP_BYTES and writer:
-                writer.write_table(pa.concat_tables(waiting))
-                waiting = []
-            waiting.append(_table(batch.paths, features.cpu().numpy()))
-            writer = writer or stack.enter_context(
-                parquet.ParquetWriter(scratch, waiting[0].schema, use_dictionary=False)
-            )
-        assert writer is not None  # a source without a readable image has been refused
-        writer.write_table(pa.concat_tables(waiting))
+    groups = _row_groups(inference, source, config)
+    first = next(groups)  # its schema is the file's
+    with atomic(out) as scratch, parquet.ParquetWriter(scratch, first.schema, use_dictionary=False) as writer:
+        for group in chain([first], groups):
+            writer.write_table(group)
     say(f"Wrote {out}.")
     return out
+
+
+def _row_groups(inference: Inference, source: Source, config: EmbedConfig) -> Iterator[pa.Table]:
+    waiting = []
+    for batch in inference.batches(source, "embed"):
+        images = batch.images
+        features = inference.patch_tokens(images) if config.pool == "none" else inference.pooled(images, config.pool)
+        waiting.append(_table(batch.paths, features.cpu().numpy()))
+        if len(waiting) * features.nbytes > _ROW_GROUP_BYTES:
+            yield pa.concat_tables(waiting)
+            waiting = []
+    if waiting:
+        yield pa.concat_tables(waiting)
 
 
 def _table(paths: list[str], features: np.ndarray) -> pa.Table:

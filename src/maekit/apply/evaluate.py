@@ -8,7 +8,7 @@ from maekit.apply.metrics import Metrics, measure
 from maekit.console import is_first_process, say, show_table
 from maekit.data.discover import EVALUATION, open_source
 from maekit.data.labels import class_ids, labelled_part
-from maekit.engine.devices import start
+from maekit.engine.devices import start_runtime
 from maekit.models.load import load_classifier
 from maekit.stage import Stage
 
@@ -24,11 +24,11 @@ class EvaluateConfig(ApplyConfig):
 
 
 def run(config: EvaluateConfig) -> Metrics:
-    runtime = start(config)
+    runtime = start_runtime(config)
     everything = open_source(config.data, config.source, EVALUATION)
     source, model = labelled_part(everything), load_classifier(config.model)
     ids = class_ids(source, model.spec.classes, model.spec.label_aliases())
-    left_out = f", leaving out {everything.count - source.count:,} without a label" * (source is not everything)
+    left_out = "" if source is everything else f", leaving out {everything.count - source.count:,} without a label"
     say(f"Evaluating {source.count:,} images of {source.name} in {runtime.precision}{left_out}.")
     return measure(Inference(model, runtime, config.batch_size), source, ids, "evaluate")
 

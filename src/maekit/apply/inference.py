@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Literal
 
 import torch
@@ -16,7 +15,8 @@ from maekit.data.loader import OrderedBatches
 from maekit.data.source import Source, SourceOptions
 from maekit.data.unreadable import Unreadable
 from maekit.data.views import CentreView
-from maekit.engine.devices import DeviceConfig, Runtime, start
+from maekit.engine.devices import DeviceConfig, Runtime, start_runtime
+from maekit.engine.failures import explained_failures
 from maekit.errors import require
 from maekit.models.spec import Model
 
@@ -52,20 +52,20 @@ class Inference:
         self.batch_size = batch_size or max(1, min(_LARGEST_BATCH[kind], _BATCH_PIXELS[kind] // pixels))
         self.unreadable: dict[str, str] = {}
 
-    def batches(self, source: Source, title: str, class_ids: Mapping[str, int] | None = None) -> Iterator[Batch]:
-        """This process's share, normalised and on the device. Bad files end up in `unreadable`."""
-        runtime, unreadable = self.runtime, Unreadable(source.count)
+    def batches(self, source: Source, title: str | None, class_ids: Mapping[str, int] | None = None) -> Iterator[Batch]:
+        """This process's share, normalised, on the device. Silent without a title. Bad files go to `unreadable`."""
+        runtime, unreadable, quiet = self.runtime, Unreadable(source.count), title is None
         class_count = 0 if class_ids is None else max(len(self.model.spec.classes), 1 + max(class_ids.values()))
         ordered = OrderedBatches(source, self.view, self.batch_size, class_ids, class_count)
         starts, self.unreadable = ordered.share(runtime.rank, runtime.world_size), unreadable.files
-        with Bar(title, min(source.count, len(starts) * self.batch_size), hidden=not title) as bar:
+        with Bar(title or "", min(source.count, len(starts) * self.batch_size), hidden=quiet) as bar:
             for batch in ordered.load(starts, runtime.workers, runtime.on_gpu):
-                unreadable.add(batch.unreadable, quietly=not title)
+                unreadable.add(batch.unreadable, quietly=quiet)
                 if len(batch):
                     yield self.normalised(batch)
                 bar.advance(len(batch) + len(batch.unreadable))
                 bar.note()
-        if title and runtime.world_size == 1:
+        if not quiet and runtime.world_size == 1:
             unreadable.summarise()
 
     def pick(self, source: Source, positions: list[int]) -> Batch:
@@ -95,18 +95,11 @@ class Inference:
         return features.flatten(1, 2) if channels_last else features.flatten(2).transpose(1, 2)
 
     def _features(self, images: Tensor) -> Tensor:
-        with torch.no_grad(), self.runtime.autocast():
+        with torch.no_grad(), self.runtime.autocast(), explained_failures("Lower --batch_size."):
             return tree_map(Tensor.float, self.network.forward_features(images))
 
 
 def start_alone(config: DeviceConfig, name: str) -> Runtime:
-    runtime = start(config)
+    runtime = start_runtime(config)
     require(runtime.world_size == 1, f"`maekit {name}` runs as one process. Start it without a launcher.")
     return runtime
-
-
-def output_file(out: str, ending: str, data: str) -> Path:
-    path = Path(out).expanduser()
-    require(path.suffix.lower() == ending and not path.is_dir(), f"--out {out} must name a {ending} file.")
-    require(path.resolve() != Path(data).expanduser().resolve(), f"--out {out} is the input. Choose another file.")
-    return path

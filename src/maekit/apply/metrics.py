@@ -64,7 +64,7 @@ class Metrics:
         }
 
 
-def measure(inference: Inference, source: Source, class_ids: Mapping[str, int], title: str = "") -> Metrics:
+def measure(inference: Inference, source: Source, class_ids: Mapping[str, int], title: str | None = None) -> Metrics:
     """Every process takes a share, and all return the same result."""
     spec, records = inference.model.spec, []
     require(

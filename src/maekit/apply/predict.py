@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from maekit.apply.inference import ApplyConfig, Inference, output_file, start_alone
+from maekit.apply.inference import ApplyConfig, Inference, start_alone
 from maekit.console import say
 from maekit.data.discover import open_everything
 from maekit.data.source import Source
 from maekit.data.tables import as_text_cell
 from maekit.errors import require
-from maekit.files import atomic
+from maekit.files import atomic, output_file
 from maekit.models.load import load_classifier
 from maekit.stage import Stage
 

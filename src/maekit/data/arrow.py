@@ -1,15 +1,15 @@
 """Hugging Face data sets: Hub ids, Parquet files and `save_to_disk` folders. Image bytes are never re-encoded."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from glob import escape
 from pathlib import Path
 from typing import Any
 
+from maekit.data.image_files import check_bytes
 from maekit.data.labels import LABEL_FIELDS, find_field, parse_labels
-from maekit.data.limits import check_bytes
-from maekit.data.source import Contents, Labels, Shard, Source, SourceOptions, Splits, split_name
+from maekit.data.source import Contents, Labels, Shard, Source, SourceOptions, Splits
+from maekit.data.splits import split_name, split_of_file
 from maekit.errors import MaekitError, UnreadableImage, first_line, require, some
 from maekit.files import digest
 
@@ -47,8 +47,8 @@ def open_parquet(name: str, files: Sequence[Path], options: SourceOptions) -> Sp
     """Files named or filed as `train` and `validation` are splits, as on the Hub."""
     by_split: dict[str, list[str]] = {}
     for file in files:
-        words = [split_name(re.split(r"[-.]", part)[0]) for part in (file.name, file.parent.name)]
-        split = next((word for word in words if word in ("train", "validation", "test")), "train")
+        in_folder = split_name(file.parent.name) in ("validation", "test")
+        split = split_of_file(file.parent.name if in_folder else file.name)
         by_split.setdefault(split, []).append(escape(str(file)))
     # Not `load_dataset`, which reports each use to a server.
     loaded = _load(
@@ -75,13 +75,14 @@ def _load(name: str, read: Callable[[Any], Any]) -> Any:
 
 def _splits(name: str, loaded: Any, options: SourceOptions) -> Splits:
     parts = loaded if isinstance(loaded, dict) else {"train": loaded}
+    named = {split: f"{name}:{split}" if len(parts) > 1 else name for split in parts}
     return {
-        split_name(str(split)): partial(_source, f"{name}:{split}" if len(parts) > 1 else name, part, options)
+        split_name(str(split)): partial(_source, named[split], str(split), part, options)
         for split, part in parts.items()
     }
 
 
-def _source(name: str, dataset: Any, options: SourceOptions) -> Source:
+def _source(name: str, split: str, dataset: Any, options: SourceOptions) -> Source:
     import datasets
     import pyarrow as pa
     import pyarrow.compute as pc
@@ -108,7 +109,7 @@ def _source(name: str, dataset: Any, options: SourceOptions) -> Source:
         f"The column {image_field!r} of {name} holds {images.type}, not images. Set --source.image_field.",
     )
     if len(set(stored_paths) - {None}) < len(table):  # rows need names that tell them apart
-        stored_paths = [f"{row}/{path}" if path else str(row) for row, path in enumerate(stored_paths)]
+        stored_paths = [f"{split}/{row}/{path or ''}".rstrip("/") for row, path in enumerate(stored_paths)]
 
     values = table.column(label_field).to_pylist() if label_field else [None] * len(table)
     classes = [name for entry in class_lists.get(label_field, []) for name in parse_labels(entry)]

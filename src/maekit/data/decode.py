@@ -9,7 +9,7 @@ import pi_heif
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps
 
-from maekit.data.limits import MAX_PIXELS
+from maekit.data.image_files import MAX_PIXELS
 from maekit.errors import UnreadableImage, first_line
 
 pi_heif.register_heif_opener()
@@ -44,7 +44,8 @@ class Picture:
         self._pixels: np.ndarray | None = None
         if self._image.format in ("JPEG", "MPO") and self._image.mode in ("RGB", "L"):
             self._turn = _UPRIGHT.get(_orientation(self._image))
-            self.width, self.height = self._image.size[:: -1 if self._turn and self._turn[0] else 1]
+            width, height = self._image.size
+            self.width, self.height = (height, width) if self._turn and self._turn[0] else (width, height)
         else:
             self._pixels = _decode_with_pillow(self._image)
             self.height, self.width = self._pixels.shape[:2]

@@ -10,14 +10,16 @@ from pathlib import Path
 from maekit.console import say
 from maekit.data import arrow, folders, tables, tar_sets
 from maekit.data.digits import DIGITS, digits_folder
+from maekit.data.image_files import IMAGE_EXTENSIONS, extension
 from maekit.data.labels import hold_out, labelled_part, with_class_names
-from maekit.data.limits import IMAGE_EXTENSIONS, extension
 from maekit.data.location import Location, is_url, without_secrets
-from maekit.data.source import Source, SourceOptions, Splits, split_name
+from maekit.data.manifest import MANIFEST
+from maekit.data.source import Source, SourceOptions, Splits, joined
+from maekit.data.splits import split_name
 from maekit.errors import MaekitError, require, some
-from maekit.files import digest
 
 TRAINING = ("train",)
+UNLABELLED = ("unlabeled", "train")
 EVALUATION = ("validation", "test", "train")
 
 
@@ -67,9 +69,7 @@ def open_labelled(
 
 def open_everything(text: str, options: SourceOptions) -> Source:
     """All splits, one after another."""
-    parts = [open_split() for open_split in open_splits(text, options).values()]
-    shards = [shard for part in parts for shard in part.shards]
-    return Source(without_secrets(text), shards, digest([part.fingerprint for part in parts]))
+    return joined(without_secrets(text), [open_split() for open_split in open_splits(text, options).values()])
 
 
 def _finish(open_split: Callable[[], Source], options: SourceOptions) -> Source:
@@ -109,7 +109,7 @@ def _open_file(path: Path, options: SourceOptions) -> Splits:
     if tar_sets.is_tar(path.name):
         return tar_sets.open_tar_pattern(str(path), options)
     if ending in tables.TABLE_EXTENSIONS:
-        return {"train": partial(tables.open_table, path, options)}
+        return tables.open_table(path, options)
     if ending == "parquet":
         return arrow.open_parquet(str(path), [path], options)
     require(ending in IMAGE_EXTENSIONS, f"{path} is not an image, tar, label table or Parquet file. Unpack it first.")
@@ -121,13 +121,13 @@ def _open_folder(folder: Path, root: Path, options: SourceOptions) -> Splits:
         return arrow.open_saved(folder, options)
     has_images = next(folders.find_files(folder), None) is not None
     # A stray archive among images is not the data.
-    if (not has_images or (folder / "_info.json").exists()) and (
+    if (not has_images or (folder / MANIFEST).exists()) and (
         splits := tar_sets.open_tar_folder(Location(str(folder.absolute())), options)
     ):
         return splits
     for name in tables.TABLES_BESIDE_IMAGES:
         if (folder / name).is_file():
-            return {"train": partial(tables.open_table, folder / name, options, whole_folder=True)}
+            return tables.open_table(folder / name, options, whole_folder=True)
     if not has_images and (files := [folder / path for path in folders.find_files(folder, frozenset(["parquet"]))]):
         return arrow.open_parquet(str(folder), files, options)
     if folder == root and (by_split := folders.split_folders(folder)):

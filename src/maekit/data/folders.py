@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from maekit.data.image_files import IMAGE_EXTENSIONS, check_bytes, extension, is_litter
 from maekit.data.labels import parse_labels
-from maekit.data.limits import IMAGE_EXTENSIONS, check_bytes, extension, is_litter
-from maekit.data.source import Contents, Labels, Shard, Source, Splits, split_name, spot_check
+from maekit.data.source import Contents, Labels, Shard, Source, Splits, spot_check
+from maekit.data.splits import folders_by_split
 from maekit.errors import UnreadableImage
 from maekit.files import digest
+
+_DATA_EXTENSIONS = IMAGE_EXTENSIONS | {"tar", "tgz", "gz", "parquet"}
+_NOT_CLASSES = {"images", "image", "imgs", "img", "photos", "pictures", "jpegimages", "data", "unlabeled", "unlabelled"}
 
 
 class Files(Shard):
@@ -59,12 +63,15 @@ def find_files(folder: Path, extensions: frozenset[str] = IMAGE_EXTENSIONS) -> I
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """The folders under `root` by split, or nothing if they look like classes, of which `train` may be one."""
-    folders = {
-        split_name(path.name): path for path in sorted(root.iterdir()) if path.is_dir() and not is_litter(path.name)
+    """The folders under `root` by split, or nothing if they are classes. Folders without data do not count."""
+    firsts = {
+        path.name: next(find_files(path, _DATA_EXTENSIONS), None)
+        for path in sorted(root.iterdir())
+        if path.is_dir() and not is_litter(path.name)
     }
-    only_splits = folders.keys() <= {"train", "validation", "test", "unlabeled", "unlabelled"}
-    return folders if "train" in folders and ("validation" in folders or only_splits) else {}
+    nested = [name for name, first in firsts.items() if first and "/" in first]
+    found = folders_by_split([name for name, first in firsts.items() if first], nested)
+    return {split: root / name for split, name in found.items()}
 
 
 def open_class_folders(folder: Path, root: Path) -> Source:
@@ -73,6 +80,8 @@ def open_class_folders(folder: Path, root: Path) -> Source:
     parents = {path.rpartition("/")[0] for path in paths}
     wrappers = len(os.path.commonprefix([parent.split("/")[:-1] for parent in parents]))  # noqa: RUF071
     labels = {parent: parse_labels(parent.split("/")[wrappers]) for parent in parents}
+    if len(names := set(labels.values()) - {()}) == 1 and names.pop()[0].lower() in _NOT_CLASSES:
+        labels = dict.fromkeys(parents, ())
     prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
     return files_source(
         str(folder), root, [prefix + path for path in paths], [labels[path.rpartition("/")[0]] for path in paths]

@@ -9,7 +9,7 @@ import numpy as np
 
 from maekit.data.source import Contents, Labels, Shard, Source
 from maekit.errors import MaekitError, require, some
-from maekit.files import digest
+from maekit.files import digest, read_text
 
 _FEWEST_TO_SPARE_ONE = 5
 
@@ -61,7 +61,7 @@ class Named(Shard):
 
 
 def with_class_names(source: Source, file: str) -> Source:
-    lines = Path(file).read_text(encoding="utf-8-sig").rstrip().splitlines()
+    lines = read_text(Path(file)).rstrip().splitlines()
     names = [name for line in lines for name in parse_labels(line)]
     require(len(set(names)) == len(lines), f"{file} must hold one class name per line, with no blanks or repeats.")
     return replace(

@@ -1,7 +1,6 @@
-"""Whole uint8 batches, built in worker processes. A training batch is a function of (seed, step)."""
+"""Whole uint8 batches. A training batch is a function of (seed, step)."""
 
-import signal
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from maekit.batch import Batch, Size
+from maekit.batch import Batch, Batches, Size
 from maekit.chance import purpose, uniform
 from maekit.data.decode import Picture
-from maekit.data.order import Recent
+from maekit.data.order import Recent, generator
 from maekit.data.source import Contents, Labels, Source
 from maekit.data.stream import Stream
 from maekit.data.views import CROP_DRAWS, CentreView, CropConfig, random_view
+from maekit.data.workers import build_in_workers
 from maekit.errors import MaekitError, UnreadableImage, some
 
 _CROP = purpose("crop")
@@ -34,15 +33,15 @@ class TrainingBatches:
     early_sizes: Sequence[tuple[int, Size]] = ()  # (the step it ends at, size), for progressive resolution
     replayed_steps: int | None = None  # only this many different batches, repeated in changing order
 
-    def load(self, steps: range, parts: Sequence[slice], workers: int, pin: bool = False) -> Iterator[Batch]:
+    def load(self, steps: range, parts: Sequence[slice], workers: int, pin: bool = False) -> Batches:
         """For each step, one batch per slice of the global batch's rows."""
-        return _load(self.build, ((step, rows) for step in steps for rows in parts), workers, pin)
+        return build_in_workers(self.build, ((step, rows) for step in steps for rows in parts), workers, pin)
 
     def build(self, key: tuple[int, slice]) -> Batch:
         step, rows = self._replayed(key[0]), key[1]
         size = next((size for end, size in self.early_sizes if key[0] < end), self.size)
         all_rows = sum(stream.rows for stream in self.streams)
-        seeds = torch.from_numpy(np.random.default_rng([self.seed, 0, step]).integers(2**63, size=all_rows)[rows])
+        seeds = torch.from_numpy(generator(self.seed, "rows", step).integers(2**63, size=all_rows)[rows])
         draws = iter(uniform(seeds, CROP_DRAWS, _CROP).tolist())
         builder, first = _BatchBuilder(len(seeds), size, self.class_count), 0
         for stream in self.streams:
@@ -76,7 +75,7 @@ class TrainingBatches:
         return Recent(self._replay_order, 2)
 
     def _replay_order(self, round_number: int) -> np.ndarray:
-        return np.random.default_rng([self.seed, 3, round_number]).permutation(self.replayed_steps or 0)
+        return generator(self.seed, "replay", round_number).permutation(self.replayed_steps or 0)
 
 
 class OrderedBatches:
@@ -92,7 +91,6 @@ class OrderedBatches:
     ) -> None:
         self.source, self.view, self.batch_size = source, view, batch_size
         self.class_ids, self.class_count = class_ids, class_count
-        self._starts = np.cumsum([0, *(shard.count for shard in source.shards)])
         self._contents = Recent(self._open, 2)
 
     def share(self, rank: int = 0, world_size: int = 1) -> range:
@@ -100,15 +98,15 @@ class OrderedBatches:
         starts = range(0, self.source.count, self.batch_size)
         return starts[len(starts) * rank // world_size : len(starts) * (rank + 1) // world_size]
 
-    def load(self, starts: range, workers: int, pin: bool = False) -> Iterator[Batch]:
+    def load(self, starts: range, workers: int, pin: bool = False) -> Batches:
         keys = (range(start, min(start + self.batch_size, self.source.count)) for start in starts)
-        return _load(self.build, keys, min(workers, len(starts) - 1) if starts else 0, pin)
+        return build_in_workers(self.build, keys, min(workers, len(starts) - 1) if starts else 0, pin)
 
     def build(self, positions: Sequence[int]) -> Batch:
         """A sample's seed is its position."""
         builder, kept = _BatchBuilder(len(positions), self.view.size, self.class_count), []
-        for position, shard in zip(positions, np.searchsorted(self._starts, positions, side="right") - 1, strict=True):
-            if builder.add(self._contents[shard], int(position - self._starts[shard]), self.view, self.class_ids):
+        for position, (shard, index) in zip(positions, self.source.locate(positions), strict=True):
+            if builder.add(self._contents[shard], index, self.view, self.class_ids):
                 kept.append(position)
         return builder.batch(torch.tensor(kept, dtype=torch.int64))
 
@@ -116,7 +114,7 @@ class OrderedBatches:
         for upcoming in self.source.shards[shard : shard + 2]:
             if upcoming.cache_share <= 0.25:
                 upcoming.prefetch()
-        return self.source.shards[shard].open()
+        return self.source.open_shard(shard)
 
 
 class _BatchBuilder:
@@ -146,39 +144,3 @@ class _BatchBuilder:
         count = len(self.paths)
         images, targets = self.images[:count].permute(0, 3, 1, 2), torch.from_numpy(self.targets[:count])
         return Batch(images, targets, seeds, self.paths, self.unreadable, step, first_row)
-
-
-class _Built(Dataset[Any]):
-    """Returns errors rather than raising them, as a DataLoader would bury them in a traceback."""
-
-    def __init__(self, build: Callable[[Any], Batch]) -> None:
-        self.build = build
-
-    def __getitem__(self, key: Any) -> Batch | Exception:
-        try:
-            return self.build(key)
-        except (MaekitError, OSError) as error:
-            return error
-
-
-def _load(build: Callable[[Any], Batch], keys: Iterable[Any], workers: int, pin: bool) -> Iterator[Batch]:
-    # Its own generator, so that starting a loader does not move the global one.
-    loader = DataLoader(
-        _Built(build),
-        batch_size=None,
-        sampler=keys,
-        num_workers=workers,
-        pin_memory=pin,
-        worker_init_fn=_ignore_stop_signals,
-        generator=torch.Generator(),
-    )
-    for batch in loader:
-        if isinstance(batch, Exception):
-            raise batch
-        yield batch
-
-
-def _ignore_stop_signals(_: int) -> None:
-    """Workers must outlive the signal that makes the main process save and stop."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)

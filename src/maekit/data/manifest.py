@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from maekit.data.location import Location
-from maekit.data.source import Census, split_name
+from maekit.data.source import Census
+from maekit.data.splits import split_name
 from maekit.data.tar_shard import Packed
 from maekit.errors import MaekitError, require_known_version
 
@@ -45,9 +46,9 @@ class ListedSplit:
         return cls([ListedShard(*row) for row in rows], census)
 
 
-def manifest_json(splits: dict[str, ListedSplit], packed_from: str) -> dict[str, Any]:
+def manifest_json(splits: dict[str, ListedSplit], origin: str) -> dict[str, Any]:
     return {
-        "maekit": {"format_version": FORMAT_VERSION, "packed_from": packed_from},
+        "maekit": {"format_version": FORMAT_VERSION, "packed_from": origin},
         "splits": {name: split.to_json(name) for name, split in splits.items()},
     }
 
@@ -63,3 +64,10 @@ def read_manifest(folder: Location) -> dict[str, ListedSplit]:
         return {split_name(name): ListedSplit.from_json(split) for name, split in stored["splits"].items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise MaekitError(f"{file} is damaged. Restore it, or remove it to have the shards scanned.") from None
+
+
+def packed_from(folder: Location) -> str | None:
+    """A digest of the data and settings that a folder's shards were packed from, if we packed them."""
+    if not read_manifest(folder):
+        return None
+    return json.loads(folder.child(MANIFEST).read()).get("maekit", {}).get("packed_from")

@@ -15,6 +15,12 @@ V = TypeVar("V")
 _MAX_LANES = 32
 _SHARDS_PER_LANE = 8
 _LANES_FOR_SORTED_SHARDS = 16
+_USES = ("rows", "shards", "samples", "replay")
+
+
+def generator(seed: int, use: str, *counters: int) -> np.random.Generator:
+    """One generator for each use of the seed, and for each step, epoch or shard."""
+    return np.random.default_rng([seed, _USES.index(use), *counters])
 
 
 def default_lanes(shard_count: int, shuffled: bool) -> int:
@@ -31,7 +37,8 @@ class Recent(Generic[K, V]):
         self._values: dict[K, V] = {}
 
     def __getitem__(self, key: K) -> V:
-        value = self._values[key] = self._values.pop(key) if key in self._values else self._compute(key)
+        value = self._values.pop(key) if key in self._values else self._compute(key)
+        self._values[key] = value  # now the newest
         if len(self._values) > self._capacity:
             del self._values[next(iter(self._values))]
         return value
@@ -69,8 +76,8 @@ class Order:
         return zip(epochs.tolist(), shards.tolist(), turns.tolist(), strict=True)
 
     def _line(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        order = np.random.default_rng([self.seed, 1, epoch]).permutation(len(self.counts))
+        order = generator(self.seed, "shards", epoch).permutation(len(self.counts))
         return order, np.cumsum(self.counts[order]) - self.counts[order]
 
     def _shuffle(self, key: tuple[int, int]) -> np.ndarray:
-        return np.random.default_rng([self.seed, 2, *key]).permutation(self.counts[key[1]])
+        return generator(self.seed, "samples", *key).permutation(self.counts[key[1]])

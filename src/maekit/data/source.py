@@ -39,6 +39,11 @@ class SourceOptions:
         require(self.cache_gb > 0, "--source.cache_gb must be positive.")
         require(self.open_shards is None or self.open_shards > 0, "--source.open_shards must be positive.")
 
+    @property
+    def fields(self) -> tuple[str | None, ...]:
+        """The options that change what a scan of a tar finds."""
+        return self.image_field, self.label_field, self.label_separator
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -96,13 +101,31 @@ class Source:
     def census(self) -> Census:
         return self.known_census or Census.of(self.labels(), self.known_classes)
 
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The position of each shard's first sample, and then the count."""
+        return np.cumsum([0, *(shard.count for shard in self.shards)])
+
+    def locate(self, positions: Sequence[int] | np.ndarray) -> list[tuple[int, int]]:
+        """(shard, index in it) for positions in the whole source."""
+        shards = np.searchsorted(self.starts, positions, side="right") - 1
+        return list(zip(shards.tolist(), (np.asarray(positions) - self.starts[shards]).tolist(), strict=True))
+
+    def open_shard(self, number: int) -> Contents:
+        return self.shards[number].open()
+
+    def spread(self, count: int) -> list[int]:
+        """Positions from end to end. Of remote shards only the first is used, to spare downloads."""
+        reach = self.shards[0].count if self.shards[0].cache_share else self.count
+        return np.linspace(0, reach - 1, min(count, reach)).astype(int).tolist()
+
     def labels(self) -> Iterator[Labels]:
         for shard in self.shards:
             yield from shard.open().labels
 
     def select(self, chosen: np.ndarray) -> Self:
         """The samples that a mask over the whole source picks."""
-        masks = np.split(chosen, np.cumsum([shard.count for shard in self.shards])[:-1])
+        masks = np.split(chosen, self.starts[1:-1])
         parts = [Part(shard, np.flatnonzero(mask)) for shard, mask in zip(self.shards, masks, strict=True)]
         return replace(
             self,
@@ -114,6 +137,15 @@ class Source:
 
 
 Splits = dict[str, Callable[[], Source]]  # opened on demand, as listing a split can be slow
+
+
+def joined(name: str, parts: Sequence[Source]) -> Source:
+    return Source(
+        name,
+        [shard for part in parts for shard in part.shards],
+        digest([part.fingerprint for part in parts]),
+        digest([part.modified for part in parts]),
+    )
 
 
 class Part(Shard):
@@ -144,10 +176,3 @@ def spot_check(shard: Shard) -> int:
 def natural_order(name: str) -> tuple[list[str | int], str]:
     """Sorts `2` before `10`."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]{1,18})", name))], name
-
-
-def split_name(name: str) -> str:
-    """One spelling for each of the usual splits."""
-    spellings = {"training": "train", "val": "validation", "valid": "validation", "testing": "test"}
-    lowered = name.lower()
-    return spellings.get(lowered, lowered if lowered in spellings.values() else name)

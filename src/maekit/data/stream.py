@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from maekit.data.order import Order, Recent, default_lanes
-from maekit.data.source import Contents, Source
+from maekit.data.source import Source
 from maekit.errors import require
 
 
@@ -25,7 +25,7 @@ class Stream:
         self.images_per_step = math.ceil(rows / repeats)
         counts = [shard.count for shard in source.shards]
         self.order = Order(counts, seed, lanes or default_lanes(len(counts), source.shuffled))
-        self.contents = Recent(self._open, self.order.lanes + 2)
+        self.contents = Recent(source.open_shard, self.order.lanes + 2)
         self._lookahead = self.order.lanes * max(1, int(np.median(counts)) // 2)
         cache_needed = self.order.lanes * max(shard.cache_share for shard in source.shards)
         require(
@@ -46,6 +46,3 @@ class Stream:
             for shard in self.order.shards(np.concatenate([positions, positions + self._lookahead])):
                 self.source.shards[shard].prefetch()
         return self.order.samples(positions)
-
-    def _open(self, shard: int) -> Contents:
-        return self.source.shards[shard].open()

@@ -5,14 +5,19 @@ import io
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from maekit.data.folders import files_source, find_files
 from maekit.data.labels import LABEL_FIELDS, find_field, parse_labels
-from maekit.data.source import Labels, Source, SourceOptions
+from maekit.data.source import Labels, SourceOptions, Splits
+from maekit.data.splits import folders_by_split, split_name
 from maekit.errors import MaekitError, require, some
+from maekit.files import read_text
 
 TABLE_EXTENSIONS = frozenset(["csv", "tsv", "jsonl", "ndjson"])
 TABLES_BESIDE_IMAGES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "labels.csv", "labels.tsv", "labels.jsonl")
@@ -31,12 +36,12 @@ def _from_text_cell(text: str) -> str:
     return text[1:] if re.match(f"'+{_FORMULA_START}", text) else text
 
 
-def open_table(table: Path, options: SourceOptions, *, whole_folder: bool = False) -> Source:
-    """With `whole_folder`, images beside the table that it does not list are kept as unlabelled."""
-    try:
-        text = table.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise MaekitError(f"{table} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+def open_table(table: Path, options: SourceOptions, *, whole_folder: bool = False) -> Splits:
+    """Splits come from a `split` column, or from folders such as `train/` and `val/` at the start of the paths.
+
+    With `whole_folder`, images beside the table that it does not list are kept as unlabelled.
+    """
+    text = read_text(table)
     is_json = table.suffix.lower() in (".jsonl", ".ndjson")
     rows = list(_json_rows(text, table) if is_json else _delimited_rows(text, table, options))
     require(rows, f"{table} lists no images.")
@@ -45,11 +50,16 @@ def open_table(table: Path, options: SourceOptions, *, whole_folder: bool = Fals
     label_field = find_field(fields, options.label_field, LABEL_FIELDS, "--source.label_field", str(table))
     require(path_field, f"{table} has no file_name column, only {some(fields)}. Name it with --source.image_field.")
 
+    split_field = find_field(fields, None, ("split",), "", "")
+
     labels: dict[str, Labels] = {}
+    stated_splits = {}
     for line, row in rows:
         path = str(row.get(path_field or "") or "").strip().replace("\\", "/")
         require(path, f"{table}, line {line}: the {path_field} cell is empty.")
         path, names = os.path.normpath(path), parse_labels(row.get(label_field or ""), options.label_separator)
+        require("\n" not in "".join((path, *names)), f"{table}, line {line}: a quote is never closed.")
+        stated_splits[path] = split_name(str(row.get(split_field or "") or "train").strip())
         earlier = labels.setdefault(path, names)
         require(
             earlier == names or options.label_separator,
@@ -65,8 +75,27 @@ def open_table(table: Path, options: SourceOptions, *, whole_folder: bool = Fals
     if whole_folder:
         listed = {os.path.abspath(table.parent / path) for path in labels}
         labels |= {path: () for path in find_files(table.parent) if os.path.abspath(table.parent / path) not in listed}
-    paths = sorted(labels)  # so that sorting the table does not change a run
-    return files_source(str(table), table.parent, paths, [labels[path] for path in paths])
+    by_split = _by_split(sorted(labels), stated_splits if split_field else None)  # the rows' order changes nothing
+    return {
+        split: partial(
+            files_source,
+            f"{table}:{split}" if len(by_split) > 1 else str(table),
+            table.parent,
+            paths,
+            [labels[path] for path in paths],
+        )
+        for split, paths in by_split.items()
+    }
+
+
+def _by_split(paths: list[str], stated: dict[str, str] | None) -> dict[str, list[str]]:
+    firsts = [path.split("/", 2) for path in paths if "/" in path]
+    folders = folders_by_split({parts[0] for parts in firsts}, {parts[0] for parts in firsts if len(parts) > 2})
+    of_folder, by_split = {folder: split for split, folder in folders.items()}, defaultdict(list)
+    for path in paths:
+        split = of_folder.get(path.partition("/")[0], "train") if stated is None else stated.get(path, "unlabeled")
+        by_split[split].append(path)
+    return by_split
 
 
 def _drop_float_tails(labels: dict[str, Labels]) -> None:
@@ -87,17 +116,21 @@ def _json_rows(text: str, table: Path) -> Iterator[Row]:
 def _delimited_rows(text: str, table: Path, options: SourceOptions) -> Iterator[Row]:
     lines = io.StringIO(text).readlines()
     header_line, delimiter = _find_header(lines, table, options)
-    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True)
-    header = [name.strip() for name in next(reader)]
-    for cells in reader:
-        cells, line = [_from_text_cell(cell.strip()) for cell in cells], header_line + reader.line_num
-        require(
-            not any(cells[len(header) :]),
-            f"{table}, line {line}: more cells than the header has. Put quotes around text with {delimiter!r} in it.",
-        )
-        require(not any("\n" in cell for cell in cells[:2]), f"{table}, line {line}: a quote is never closed.")
-        if any(cells) and cells != header:
-            yield line, dict(zip(header, cells, strict=False))
+    # An unclosed quote would swallow the rest of the file, and with it the empty line that is added here.
+    reader = csv.reader([*lines[header_line:], "\n", "\n"], delimiter=delimiter, skipinitialspace=True)
+    header, line = [name.strip() for name in next(reader)], header_line + 2
+    cells = header
+    with suppress(csv.Error):  # a cell past the reader's limit
+        for cells in reader:
+            texts = [_from_text_cell(cell.strip()) for cell in cells]
+            require(
+                not any(texts[len(header) :]),
+                f"{table}, line {line}: more cells than the header has. Quote text that has {delimiter!r} in it.",
+            )
+            if any(texts) and texts != header:
+                yield line, dict(zip(header, texts, strict=False))
+            line = header_line + reader.line_num + 1
+    require(not cells and reader.line_num > len(lines) - header_line, f"{table}: a quote is never closed.")
 
 
 def _find_header(lines: list[str], table: Path, options: SourceOptions) -> tuple[int, str]:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import BinaryIO, Self
 
+from maekit.data.image_files import IMAGE_EXTENSIONS, extension, is_litter
 from maekit.data.labels import LABEL_FIELDS, parse_labels
-from maekit.data.limits import IMAGE_EXTENSIONS, extension, is_litter
 from maekit.data.source import Labels, SourceOptions
 from maekit.errors import MaekitError, require
 

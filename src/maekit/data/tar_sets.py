@@ -3,7 +3,6 @@
 import glob
 import json
 import os
-import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,11 +10,12 @@ from functools import partial
 from braceexpand import braceexpand
 
 from maekit.console import track
-from maekit.data.limits import is_litter
+from maekit.data.image_files import is_litter
 from maekit.data.location import Location, is_url, without_secrets
 from maekit.data.manifest import MANIFEST, UNFINISHED, ListedShard, ListedSplit, read_manifest
 from maekit.data.parallel import parallel_map
-from maekit.data.source import Census, Source, SourceOptions, Splits, split_name
+from maekit.data.source import Census, Source, SourceOptions, Splits
+from maekit.data.splits import split_of_file
 from maekit.data.tar_shard import TarShard
 from maekit.errors import MaekitError, require
 from maekit.files import digest
@@ -44,8 +44,7 @@ def open_tar_folder(folder: Location, options: SourceOptions) -> Splits:
     by_split: dict[str, list[Location]] = {}
     for tar in found:
         if is_tar(tar.name) and not is_litter(tar.name):
-            words = map(split_name, re.split(r"[-_.]", tar.name))  # as in `imagenet-train-0001.tar`
-            by_split.setdefault(next((w for w in words if w in ("validation", "test")), "train"), []).append(tar)
+            by_split.setdefault(split_of_file(tar.name), []).append(tar)
     return {split: partial(_tar_source, str(folder), tars, options) for split, tars in by_split.items()}
 
 
@@ -105,10 +104,10 @@ def _checked_source(name: str, shards: list[TarShard], census: Census | None) ->
     packed_at = 0 if first.cached or not first.packed else int(first.location.parent.child(MANIFEST).stat()[1])
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(lambda group: [shard.check(packed_at) for shard in group], _deal(checked)))
-        if first.count < 0 and _img2dataset_count(first) is not None:
+        if not first.counted and _img2dataset_count(first) is not None:
             for shard, count in zip(shards, pool.map(_img2dataset_count, shards), strict=True):
                 shard.count = shard.count if count is None else count
-    if unknown := [shard for shard in shards if shard.count < 0]:
+    if unknown := [shard for shard in shards if not shard.counted]:
         counts = track(parallel_map(TarShard.scanned_count, unknown), "index", len(unknown))
         for shard, count in zip(unknown, counts, strict=True):
             shard.count = count
@@ -117,13 +116,12 @@ def _checked_source(name: str, shards: list[TarShard], census: Census | None) ->
     for shard in shards:
         shard.cache_share = largest / (shard.options.cache_gb * 1e9) if shard.cached else 0.0
     foreign = [shard for shard in checked if not shard.packed]
-    fields = (first.options.image_field, first.options.label_field, first.options.label_separator)
     return Source(
         name,
         [shard for shard in shards if shard.count],
         digest(
             [(shard.location.name, shard.count, shard.packed and shard.packed.crc) for shard in shards],
-            [(shard.status[0], fields) for shard in foreign],
+            [(shard.status[0], shard.options.fields) for shard in foreign],
         ),
         digest([shard.status[1] for shard in foreign]),
         shuffled=not foreign,

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from filelock import FileLock
 
-from maekit.data.limits import check_bytes
+from maekit.data.image_files import check_bytes
 from maekit.data.location import Location
 from maekit.data.shard_cache import CachedCopy, file_crc, is_compressed
 from maekit.data.source import Contents, Shard, SourceOptions
@@ -41,6 +41,10 @@ class TarShard(Shard):
         self.location, self.options, self.packed = location, options, packed
         self.count = -1 if count is None else count  # until `scanned_count` has told it
         self.cached = location.remote or is_compressed(location)
+
+    @property
+    def counted(self) -> bool:
+        return self.count >= 0
 
     @cached_property
     def status(self) -> tuple[int | None, str]:
@@ -124,8 +128,7 @@ class TarShard(Shard):
         return TarIndex.from_bytes(data) if data and zlib.crc32(data) == self.packed.index_crc else None
 
     def _scanned_index(self) -> TarIndex:
-        fields = (self.options.image_field, self.options.label_field, self.options.label_separator)
-        key = digest(_SCAN_VERSION, self.location.address, self.status, fields)
+        key = digest(_SCAN_VERSION, self.location.address, self.status, self.options.fields)
         stored = cache_folder("indexes") / f"{key}.json"
         with FileLock(cache_folder("locks") / key):  # one process scans, and the others wait for it
             if not stored.exists():

@@ -71,11 +71,11 @@ class Runtime:
 
     def tune(self, model: nn.Module, *, training: bool) -> None:
         """Choose kernels. On a CPU the fused attention's backward pass is slower than plain matrix products."""
-        attention = [module for module in model.modules() if hasattr(module, "fused_attn")]
+        attention: list[Any] = [module for module in model.modules() if hasattr(module, "fused_attn")]
         for module in attention:
             module.fused_attn = self.on_gpu or not training
         if not attention:  # convolutions are quicker channels-last
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
 
     @contextmanager
     def tracking(self, tracker: str | None, folder: Path, settings: dict[str, Any]) -> Iterator[None]:
@@ -112,7 +112,7 @@ class Runtime:
         return f"{self.world_size} x {kind}, {self.workers} loader worker(s) each"
 
 
-def start(config: DeviceConfig) -> Runtime:
+def start_runtime(config: DeviceConfig) -> Runtime:
     on_gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true")
     expected = _launched_processes()
     require(
@@ -153,7 +153,8 @@ def start(config: DeviceConfig) -> Runtime:
 
 @atexit.register
 def _disband() -> None:
-    if distributed.is_available() and distributed.is_initialized():
+    """NCCL is left alone: after an error on one process, its shutdown would wait for the others."""
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_backend() == "gloo":
         distributed.destroy_process_group()
 
 

@@ -1,14 +1,18 @@
 """One optimiser step of any objective, and the state that it changes."""
 
 import shutil
+import sysconfig
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import nullcontext
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 from maekit.batch import Batch
 from maekit.engine.devices import Runtime
@@ -27,6 +31,9 @@ class Learner:
         self.updater = Updater(objective, optim, runtime)
         self.average = ema and ModelEmaV3(objective.network, ema, use_warmup=True, warmup_power=_EMA_WARMUP_POWER)
         self.skipped_in_a_row = torch.zeros((), dtype=torch.int64, device=runtime.device)
+        self._statistics = [
+            buffer for name, buffer in objective.named_buffers() if ".running_" in name and buffer.ndim == 1
+        ]
         if compiled:
             compile_blocks(objective)
         self._shared = runtime.accelerator.prepare_model(objective) if runtime.world_size > 1 else objective
@@ -39,6 +46,7 @@ class Learner:
     def step(self, parts: Iterable[Batch], count: int, batch_size: int, step: int, lr: float) -> dict[str, Tensor]:
         """Learn from `count` parts of a global batch. The mean of the results over processes is that batch's."""
         means: dict[str, Any] = defaultdict(float)
+        statistics = parameters_to_vector(self._statistics) if self._statistics else None
         for number, batch in enumerate(parts, 1):
             weight = len(batch) * self.runtime.world_size / batch_size
             # Gradients cross between processes once, with the last part.
@@ -49,7 +57,11 @@ class Learner:
             for name, loss in losses.items():
                 means[name] += loss.detach() * weight
         means["grad_norm"] = self.updater.step(lr)
-        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * ~means["grad_norm"].isfinite()
+        applied = means["grad_norm"].isfinite()
+        self.skipped_in_a_row = (self.skipped_in_a_row + 1) * ~applied
+        if statistics is not None:  # batch norms forget a skipped step too
+            kept = torch.where(applied, parameters_to_vector(self._statistics), statistics)
+            torch._foreach_copy_(self._statistics, kept.split([len(buffer) for buffer in self._statistics]))
         if self.average:
             self.average.update(self.objective.network, step + 1)
         return means
@@ -69,9 +81,11 @@ class Learner:
 
 
 def can_compile(runtime: Runtime) -> bool:
-    if runtime.on_gpu:
-        return torch.cuda.get_device_capability(runtime.device)[0] >= 7 and bool(shutil.which("gcc"))
-    return bool(shutil.which("g++"))
+    if not (shutil.which("g++") and Path(sysconfig.get_path("include"), "Python.h").exists()):
+        return False
+    return not runtime.on_gpu or (
+        torch.cuda.get_device_capability(runtime.device)[0] >= 7 and bool(find_spec("triton"))
+    )
 
 
 def compile_blocks(objective: nn.Module) -> None:

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ import torch
 from accelerate.utils import broadcast
 from torch import nn
 
-from maekit.batch import Batch
+from maekit.batch import Batch, Batches
 from maekit.checkpoint_file import read_tensors
 from maekit.console import Bar, say
 from maekit.engine.checkpoints import Checkpoints
@@ -22,7 +23,7 @@ from maekit.engine.meter import Meter
 from maekit.engine.requests import Requests
 from maekit.engine.run_folder import RunFolder
 from maekit.engine.update import OptimConfig, Schedule
-from maekit.errors import Stopped, require
+from maekit.errors import MaekitError, Stopped, require
 
 _MOST_SKIPPED_IN_A_ROW = 20  # fp16 needs up to 16 to find its loss scale
 
@@ -56,12 +57,12 @@ class Validation:
     merit: tuple[float, ...] | None  # the weights with the greatest are kept; without it, the last
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     name: str
     schedule: Schedule
     parts: Sequence[slice]  # this process's rows of the global batch
-    load: Callable[[range], Iterator[Batch]]  # one batch per step and part
+    load: Callable[[range], Batches]  # one batch per step and part
     prepare: Callable[[Batch], Batch]  # on the device, from uint8 to what the objective takes
     note_unreadable: Callable[[Mapping[str, str]], None]
     model_json: str  # lets a checkpoint be opened as a model
@@ -81,8 +82,11 @@ class Loop:
         job, config, steps = self.job, self.config, self.job.schedule.steps
         meter = Meter(self.runtime, job.schedule.batch_size, self._resume())
         log_every = config.log_every or max(1, min(50, steps // 50))
-        batches = job.load(range(self.step, steps))
-        with Requests(self.runtime, config.save_minutes * 60) as requests, Bar(job.name, steps, self.step) as bar:
+        with (
+            Requests(self.runtime, config.save_minutes * 60) as requests,
+            closing(job.load(range(self.step, steps))) as batches,
+            Bar(job.name, steps, self.step) as bar,
+        ):
             while self.step < steps:
                 self._learn(batches, meter)
                 bar.advance()
@@ -102,6 +106,8 @@ class Loop:
                 f"Stopped by {signal.Signals(stop).name} at step {self.step}. The same command resumes.", stop
             )
         kept = self.best["weights"] if self.best else self.learner.network.state_dict()
+        finite = all(tensor.isfinite().all() for tensor in kept.values())
+        require(finite, "The weights are not finite, so no model was saved. Try a lower --optim.lr.")
         self.learner.objective.network.load_state_dict(kept)
 
     def _resume(self) -> float:
@@ -137,13 +143,13 @@ class Loop:
         for found in self.runtime.gather(meter.unreadable):
             self.job.note_unreadable(found)
         meter.unreadable = {}
-        self._require_progress(int(self.learner.skipped_in_a_row) < min(_MOST_SKIPPED_IN_A_ROW, schedule.steps))
+        self._require_progress()
         loss = math.nan if record["loss"] is None else record["loss"]
         self._status = f"loss {loss:.4f}  {record['images_per_s']:,.0f} images/s  data wait {record['data_wait']:.0%}"
         if validate:
             metrics = self._validate()
             record |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-            self._status += "".join(f"  {name} {value:.2f}" for name, value in list(metrics.items())[:1])
+            self._status += "  {} {:.2f}".format(*next(iter(metrics.items())))
         if self.runtime.rank == 0:
             self.checkpoints.check()
             self.folder.record(record)
@@ -152,7 +158,14 @@ class Loop:
     def _validate(self) -> dict[str, float]:
         assert self.job.validate is not None
         network = self.learner.network
-        broadcast([buffer for buffer in network.buffers() if buffer.is_floating_point()])  # batch norms' statistics
+        # Batch norms' statistics, and whatever was made from them, differ between processes.
+        broadcast(
+            [
+                tensor
+                for tensor in network.state_dict().values()
+                if tensor.is_floating_point() and tensor.is_contiguous()
+            ]
+        )
         with torch.compiler.set_stance("force_eager"):  # too little work to repay compiling it
             result = self.job.validate(network)
         self.runtime.tune(self.learner.objective.train(), training=True)
@@ -163,20 +176,20 @@ class Loop:
         return result.metrics
 
     def _save(self, meter: Meter) -> None:
-        # Weights that give no finite gradient must not push good checkpoints out. In fp16 an odd skip is routine.
-        skipped, last = int(self.learner.skipped_in_a_row), self.step == self.job.schedule.steps
-        self._require_progress(
-            skipped < _MOST_SKIPPED_IN_A_ROW and not (last and skipped > 1 and self.runtime.precision != "fp16")
-        )
-        if self.runtime.rank == 0 and (not skipped or self.runtime.precision == "fp16"):
+        # Weights that give no finite gradient must not push good checkpoints out.
+        if not self._require_progress() and self.runtime.rank == 0:
             extras = {"step": self.step, "seconds": meter.seconds, "best": self.best, "model": self.job.model_json}
             self.checkpoints.save(self.step, self.learner.state_dict() | extras)
 
-    def _require_progress(self, healthy: bool) -> None:
-        if not healthy:
+    def _require_progress(self) -> bool:
+        """Stop a run that has diverged. Returns whether it may be diverging."""
+        skipped, steps = int(self.learner.skipped_in_a_row), self.job.schedule.steps
+        suspect = skipped > 0 and self.runtime.precision != "fp16"  # where an odd skip is routine
+        ends_diverged = suspect and skipped > 1 and self.step == steps
+        if skipped >= min(_MOST_SKIPPED_IN_A_ROW, steps) or ends_diverged:
             self.runtime.on_first(self.checkpoints.wait)
-        require(
-            healthy,
-            f"The gradient has not been finite for {int(self.learner.skipped_in_a_row)} steps, up to step {self.step}. "
-            "The last good checkpoint is intact. Try a lower --optim.lr, or --optim.clip 1.",
-        )
+            raise MaekitError(
+                f"The gradient has not been finite for {skipped} steps, up to step {self.step}. "
+                "The last good checkpoint is intact. Try a lower --optim.lr, or --optim.clip 1."
+            )
+        return suspect

@@ -8,14 +8,16 @@ from pathlib import Path
 import psutil
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 
 from maekit.batch import Batch
 from maekit.engine.devices import Runtime
-from maekit.errors import require
+from maekit.errors import MaekitError, first_line, require
 
 _BYTES_PER_PARAMETER = 28  # weights, their low-precision copy, gradients, two moments, an average and scratch space
 _ACTIVATION_SHARE = 0.5  # of what is left; the backward pass and the allocator need room too
 _CPU_ACTIVATION_BYTES = 2 * 2**30  # a CPU gains nothing from more
+_WORKING_COPIES = 8
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -44,8 +46,16 @@ def keeps_pairs(batch_size: int, world_size: int, most: int | None) -> bool:
 
 def fitting_batch(objective: nn.Module, blank: Callable[[int], Batch], runtime: Runtime) -> int:
     """How many images fit on the device at once. It goes by total memory, so a resumed run gets the same answer."""
-    per_image = max(1, _saved_bytes(objective, blank(4), runtime) - _saved_bytes(objective, blank(2), runtime)) / 2
-    per_image += 8 * blank(1).images.nbytes  # augmentation works on copies
+    buffers = [buffer.clone() for buffer in objective.buffers()]
+    try:
+        per_image = (_saved_bytes(objective, blank(4), runtime) - _saved_bytes(objective, blank(2), runtime)) / 2
+        per_image += _WORKING_COPIES * _largest_output(objective, blank(2), runtime) / 2
+    except (RuntimeError, ValueError) as error:
+        raise MaekitError(
+            f"The model does not run at this --image_size, or on this device: {first_line(error)}"
+        ) from None
+    for buffer, before in zip(objective.buffers(), buffers, strict=True):  # blank images must not reach batch norms
+        buffer.copy_(before)
     fixed = _BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in objective.parameters())
     if runtime.on_gpu:
         room = (torch.cuda.get_device_properties(runtime.device).total_memory - fixed) * _ACTIVATION_SHARE
@@ -61,12 +71,18 @@ def _saved_bytes(objective: nn.Module, batch: Batch, runtime: Runtime) -> int:
     def count(tensor: Tensor) -> None:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()  # held, so no address is used twice
 
-    buffers = [buffer.clone() for buffer in objective.buffers()]
     with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)), runtime.autocast():
         objective(batch)
-    for buffer, before in zip(objective.buffers(), buffers, strict=True):  # blank images must not reach batch norms
-        buffer.copy_(before)
     return sum(storage.nbytes() for storage in storages.values())
+
+
+def _largest_output(objective: nn.Module, batch: Batch, runtime: Runtime) -> int:
+    """Frozen and recomputed layers keep nothing, but still need room to work in. So does augmentation."""
+    sizes = [batch.images.nbytes]
+    hook = register_module_forward_hook(lambda layer, inputs, output: sizes.append(getattr(output, "nbytes", 0)))
+    with hook, torch.no_grad(), runtime.autocast():
+        objective(batch)
+    return max(sizes)
 
 
 def _host_memory() -> float:

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as distributed
 
 from maekit.engine.devices import Runtime, under_launcher
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+from maekit.errors import STOP_SIGNALS
 
 
 class Requests:
@@ -25,7 +24,7 @@ class Requests:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            self._handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:

@@ -1,6 +1,7 @@
 """From gradients to new weights: parameter groups, the schedule, loss scaling, clipping and skipping."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from torch.optim import AdamW, Optimizer
 from maekit.engine.devices import Runtime
 from maekit.engine.optimisers import Lars, Muon
 from maekit.errors import require
+from maekit.heads import heads
 
 _LONGEST_WARMUP = 0.2  # of the run
 _STEP_DECAY_AT = 7 / 8
@@ -38,11 +40,13 @@ class OptimConfig:
     """Where the cosine ends."""
     layer_decay: float = 1.0
     """Each layer's learning rate is this share of the next layer's."""
+    head_scale: float = 1.0
+    """The head's learning rate is this many times the rest's. A new head needs more in a short run."""
     clip: float | None = None
     """The largest norm of the gradient."""
 
     def __post_init__(self) -> None:
-        for name in ("lr", "base_lr", "weight_decay", "warmup_epochs", "min_lr"):
+        for name in ("lr", "base_lr", "weight_decay", "warmup_epochs", "min_lr", "head_scale"):
             require((getattr(self, name) or 0) >= 0, f"--optim.{name} cannot be negative.")
         require(all(0 <= beta < 1 for beta in self.betas), "--optim.betas must be at least 0 and below 1.")
         require(0 < self.layer_decay <= 1, "--optim.layer_decay must be above 0 and at most 1.")
@@ -112,9 +116,11 @@ def _optimisers(objective: Any, config: OptimConfig, runtime: Runtime) -> list[O
     exempt = network.no_weight_decay() if hasattr(network, "no_weight_decay") else ()
     beside = nn.ModuleList(module for module in objective.children() if module is not network)
     if config.layer_decay < 1:
-        groups = param_groups_layer_decay(network, config.weight_decay, exempt, layer_decay=config.layer_decay)
+        groups = param_groups_layer_decay(
+            network, config.weight_decay, no_weight_decay_list=exempt, layer_decay=config.layer_decay
+        )
     else:
-        groups = param_groups_weight_decay(network, config.weight_decay, exempt)
+        groups = param_groups_weight_decay(network, config.weight_decay, no_weight_decay_list=exempt)
     groups += param_groups_weight_decay(beside, config.weight_decay)
 
     matrices = {
@@ -123,12 +129,20 @@ def _optimisers(objective: Any, config: OptimConfig, runtime: Runtime) -> list[O
         if config.name == "muon" and isinstance(layer, nn.Linear) and "blocks." in name
     }
 
-    def part(for_muon: bool) -> list[dict[str, Any]]:
-        parts = ({**g, "params": [p for p in g["params"] if (id(p) in matrices) == for_muon]} for g in groups)
-        return [group for group in parts if group["params"]]
+    head = {id(parameter) for layer in heads(network) for parameter in layer.parameters()}
+    if config.head_scale != 1:
+        boosted = [{**g, "lr_scale": config.head_scale} for g in _keeping(groups, lambda key: key in head)]
+        groups = _keeping(groups, lambda key: key not in head) + boosted
+    for_muon, others = _keeping(groups, lambda key: key in matrices), _keeping(groups, lambda key: key not in matrices)
 
     if config.name == "lars":
-        return [Lars(part(False))]
-    adamw = AdamW(part(False), betas=config.betas, fused=True)
+        return [Lars(others)]
+    adamw = AdamW(others, betas=config.betas, fused=True)
     dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
-    return [adamw, Muon(part(True), dtype)] if part(True) else [adamw]
+    return [adamw, Muon(for_muon, dtype)] if for_muon else [adamw]
+
+
+def _keeping(groups: list[dict[str, Any]], wanted: Callable[[int], bool]) -> list[dict[str, Any]]:
+    """The groups, with only the parameters whose ids are wanted."""
+    narrowed = ({**group, "params": [p for p in group["params"] if wanted(id(p))]} for group in groups)
+    return [group for group in narrowed if group["params"]]

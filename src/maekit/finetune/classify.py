@@ -5,19 +5,18 @@ from typing import Literal
 
 from maekit.apply.inference import Inference
 from maekit.data.discover import open_labelled, open_source
-from maekit.engine.devices import start
+from maekit.engine.devices import start_runtime
 from maekit.engine.run_folder import RunFolder
 from maekit.errors import MaekitError, require
-from maekit.models.load import load_model
 from maekit.models.spec import Model, ModelSpec
 from maekit.objectives.classification import Classification, LinearProbe
 from maekit.report.page import Findings
 from maekit.stage import Stage
 from maekit.training import supervised
-from maekit.training.backbone import starting_model
-from maekit.training.config import SMALL_SIDE, has_small_images
+from maekit.training.backbone import starting_model, suits_tiny32
 from maekit.training.findings import classifier_findings
-from maekit.training.fit import Plan, fit, fitted_batch_size
+from maekit.training.fit import fit
+from maekit.training.plan import Plan, fitted_batch_size
 
 _FEW_IMAGES = 10_000
 
@@ -27,13 +26,13 @@ class ClassifyConfig(supervised.SupervisedConfig):
     """Fine-tune a backbone to your classes, or train one from scratch."""
 
     pool: Literal["avg", "token"] | None = None
-    """What a ViT's head reads. By default the mean of the patches after MAE, and otherwise as the model has it."""
+    """What a ViT's head reads. By default the mean of the patches if --init has no head, else as the model has it."""
     freeze_backbone: bool = False
     """Train only the head."""
 
     def default_recipe(self) -> str:
         source = open_source(_data(self), self.source)
-        if has_small_images(source) and (not self.init or max(load_model(self.init).spec.image_size) <= SMALL_SIDE):
+        if suits_tiny32(self, source):
             return "tiny32"
         if not self.init:
             return "from_scratch"
@@ -42,18 +41,17 @@ class ClassifyConfig(supervised.SupervisedConfig):
 
 def run(config: ClassifyConfig) -> RunFolder:
     require(config.init or not config.freeze_backbone, "--freeze_backbone needs trained weights from --init.")
-    runtime = start(config)
+    runtime = start_runtime(config)
     train, val = open_labelled(_data(config), config.val, config.source, config.val_share)
     classes = list(train.census.classes)
 
     def classifier_spec(spec: ModelSpec, init: Model | None) -> ModelSpec:
-        after_mae = init and not init.spec.classes and not config.freeze_backbone
-        pool = (config.pool or ("avg" if after_mae else None)) if spec.is_plain_vit else None
+        new_head = init and not init.spec.classes and not config.freeze_backbone
+        pool = (config.pool or ("avg" if new_head else None)) if spec.is_plain_vit else None
         return supervised.with_head(spec, classes, supervised.is_multi_label(config, train, val), pool)
 
-    begin = starting_model(config, classifier_spec)
-    model, spec = begin.model, begin.model.spec
-    supervised.quieten_new_head(model.network, begin.init, classes)
+    start = starting_model(config, classifier_spec, keep_head=not config.freeze_backbone)
+    model, spec = start.model, start.model.spec
     kind = LinearProbe if config.freeze_backbone else Classification
     objective = kind(model.network, supervised.label_loss(config, spec, train))
     validator = supervised.Validator(spec, val, runtime, config.balance) if val else None
@@ -63,8 +61,17 @@ def run(config: ClassifyConfig) -> RunFolder:
         return classifier_findings(Inference(model, runtime), val or train, metrics)
 
     stream = supervised.labelled_stream(config, train, fitted_batch_size(config, train.count))
-    prepare = supervised.augmenter(config, spec, runtime)
-    return fit(config, runtime, Plan("classify", begin, objective, [stream], prepare, conclude, val, validator))
+    plan = Plan(
+        stage="classify",
+        start=start,
+        objective=objective,
+        streams=[stream],
+        prepare=supervised.augmenter(config, spec, runtime),
+        conclude=conclude,
+        val=val,
+        validate=validator,
+    )
+    return fit(config, runtime, plan)
 
 
 def _data(config: ClassifyConfig) -> str:

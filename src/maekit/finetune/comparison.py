@@ -5,10 +5,10 @@ import time
 import torch
 
 from maekit.apply.inference import Inference
-from maekit.apply.metrics import Metrics
+from maekit.apply.metrics import Metrics, measure
+from maekit.data.labels import class_ids
 from maekit.data.source import Source
 from maekit.finetune.teacher import Teacher
-from maekit.training.supervised import Validator
 
 _COMPARED_WITHOUT_VALIDATION = 512
 
@@ -16,8 +16,8 @@ _COMPARED_WITHOUT_VALIDATION = 512
 def compare(teacher: Teacher, student: Inference, source: Source, metrics: Metrics | None) -> list[list[str]]:
     """Each model sees the images through its own preprocessing."""
     if metrics:
-        taught = Validator(teacher.inference.model.spec, source, student.runtime, False)
-        teacher_metrics = taught.measure(teacher.inference.network)
+        spec = teacher.inference.model.spec
+        teacher_metrics = measure(teacher.inference, source, class_ids(source, spec.classes, spec.label_aliases()))
         top1 = [f"{teacher_metrics.top1:.2f}", f"{metrics.top1:.2f}"]
         answers = [torch.from_numpy(teacher_metrics.predictions), torch.from_numpy(metrics.predictions)]
     else:

@@ -1,37 +1,33 @@
 """The `distill` stage: a student learns from labels and from a teacher."""
 
 import math
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from maekit.apply.inference import Inference
 from maekit.batch import Batch
 from maekit.console import say, show_table
-from maekit.data.discover import EVALUATION, open_labelled, open_source
+from maekit.data.discover import EVALUATION, TRAINING, UNLABELLED, open_labelled, open_source
 from maekit.data.labels import labelled_part
 from maekit.data.source import Source
 from maekit.data.stream import Stream
-from maekit.engine.devices import Runtime, start
-from maekit.engine.memory import keeps_pairs
+from maekit.engine.devices import start_runtime
 from maekit.engine.run_folder import RunFolder
 from maekit.errors import MaekitError, require
-from maekit.files import cache_folder, digest
 from maekit.finetune.comparison import compare
-from maekit.finetune.teacher import CacheConfig, OutputCache, Teacher
+from maekit.finetune.teacher import Teacher
+from maekit.finetune.teacher_cache import CacheConfig, open_cache
 from maekit.models.load import load_classifier
 from maekit.models.spec import DISTILLED_DEIT, ModelSpec, build, vit_architecture, vit_shape
 from maekit.objectives.distillation import Distillation, TeacherLoss
 from maekit.report.page import Findings
 from maekit.stage import Stage
 from maekit.training import supervised
-from maekit.training.backbone import starting_model, weights_checksum
-from maekit.training.config import has_small_images
+from maekit.training.backbone import starting_model, suits_tiny32
 from maekit.training.findings import classifier_findings
-from maekit.training.fit import Plan, fit, fitted_batch_size
-
-_CACHE_VERSION = 1  # raise it with any change to sample order, crops or augmentation
+from maekit.training.fit import fit
+from maekit.training.plan import Plan, fitted_batch_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +55,11 @@ class DistillConfig(supervised.SupervisedConfig):
         require(0 <= self.alpha <= 1, "--alpha must be from 0 to 1.")
 
     def default_recipe(self) -> str:
-        return "tiny32" if has_small_images(open_source(_inputs(self)[1], self.source)) else "few_images"
+        return "tiny32" if suits_tiny32(self, _any_source(self)) else "few_images"
 
 
 def run(config: DistillConfig) -> RunFolder:
-    runtime, teacher_name = start(config), _inputs(config)[0]
+    runtime, teacher_name = start_runtime(config), _teacher_name(config)
     train, unlabelled, val = _open_sources(config)
     teacher_model = load_classifier(teacher_name)
     classes = list(train.census.classes) if train else teacher_model.spec.classes
@@ -72,12 +68,10 @@ def run(config: DistillConfig) -> RunFolder:
         multi_label or not supervised.is_multi_label(config, train, val),
         f"The data has several labels per image, but the teacher {teacher_name} gives one.",
     )
-    begin = starting_model(config, lambda spec, _: supervised.with_head(_student(spec), classes, multi_label, None))
-    model, spec = begin.model, begin.model.spec
-    supervised.quieten_new_head(model.network, begin.init, classes)
+    start = starting_model(config, lambda spec, _: supervised.with_head(_student(spec), classes, multi_label, None))
+    model, spec = start.model, start.model.spec
     augment = supervised.augmenter(config, spec, runtime)
     teacher = Teacher(teacher_model, classes, augment.normaliser, runtime)
-    teacher_checksum = weights_checksum(teacher_model.network)
 
     streams = _streams(config, train, unlabelled)
     batch_size = sum(stream.rows for stream in streams)
@@ -85,7 +79,7 @@ def run(config: DistillConfig) -> RunFolder:
     labelled_share = streams[0].rows / batch_size if train else 0.0
     label_loss = supervised.label_loss(config, spec, train)
     objective = Distillation(model.network, label_loss, config.loss, config.alpha, config.temperature, labelled_share)
-    cache = config.cache.views and _open_cache(config, runtime, spec, streams, teacher, teacher_checksum)
+    cache = open_cache(config, config.cache, runtime, spec, streams, teacher) if config.cache.views else None
     validator = supervised.Validator(spec, val, runtime, config.balance) if val else None
 
     def prepare(batch: Batch) -> Batch:
@@ -107,40 +101,43 @@ def run(config: DistillConfig) -> RunFolder:
     taught_by = {name: getattr(teacher_model.spec, name) for name in ("architecture", "base_model", "license")}
     description = f"{teacher_name}, {config.loss} loss, {1 - labelled_share:.0%} of each batch unlabelled"
     plan = Plan(
-        "distill",
-        begin,
-        objective,
-        streams,
-        prepare,
-        conclude,
-        val,
-        validator,
-        steps_per_epoch,
-        config.cache.views and math.ceil(config.cache.views * steps_per_epoch),
-        identity={"the teacher": teacher_checksum},
+        stage="distill",
+        start=start,
+        objective=objective,
+        streams=streams,
+        prepare=prepare,
+        conclude=conclude,
+        val=val,
+        validate=validator,
+        steps_per_epoch=steps_per_epoch,
+        replayed_steps=math.ceil(config.cache.views * steps_per_epoch) if config.cache.views else None,
+        identity={"the teacher": teacher.checksum},
         summary={"teacher": description + (f", {config.cache.views} cached view(s) per image" if cache else "")},
         lineage={"teacher": taught_by, "loss": config.loss},
     )
     return fit(config, runtime, plan)
 
 
-def _inputs(config: DistillConfig) -> tuple[str, str]:
-    """The teacher, and one of the sources."""
+def _teacher_name(config: DistillConfig) -> str:
     if config.teacher is None:
         raise MaekitError("Name a trained classifier with --teacher.")
+    return config.teacher
+
+
+def _any_source(config: DistillConfig) -> Source:
     if (images := config.unlabeled if config.data is None else config.data) is None:
         raise MaekitError("Name labelled images with --data, unlabelled ones with --unlabeled, or both.")
-    return config.teacher, images
+    return open_source(images, config.source, UNLABELLED if config.data is None else TRAINING)
 
 
 def _open_sources(config: DistillConfig) -> tuple[Source | None, Source | None, Source | None]:
     """Labelled, unlabelled and validation images."""
-    unlabelled = None if config.unlabeled is None else open_source(config.unlabeled, config.source)
-    if config.data is not None:
-        if unlabelled or (data := open_source(config.data, config.source)).census.labelled:
-            train, val = open_labelled(config.data, config.val, config.source, config.val_share)
-            return train, unlabelled, val
-        unlabelled = data
+    unlabelled = None if config.unlabeled is None else open_source(config.unlabeled, config.source, UNLABELLED)
+    if unlabelled is None and not (only := _any_source(config)).census.labelled:
+        unlabelled = only
+    elif config.data is not None:
+        train, val = open_labelled(config.data, config.val, config.source, config.val_share)
+        return train, unlabelled, val
     val = None if config.val is None else labelled_part(open_source(config.val, config.source, EVALUATION))
     return None, unlabelled, val
 
@@ -151,8 +148,7 @@ def _student(spec: ModelSpec) -> ModelSpec:
         return spec
     with torch.device("meta"):
         _, shape = vit_architecture(*vit_shape(build(spec)))
-    args = {name: value for name, value in spec.args.items() if name != "global_pool"}
-    return replace(spec, architecture=DISTILLED_DEIT, args=args | shape)
+    return replace(spec, architecture=DISTILLED_DEIT, args=spec.args_without_pooling | shape)
 
 
 def _streams(config: DistillConfig, train: Source | None, unlabelled: Source | None) -> list[Stream]:
@@ -166,31 +162,6 @@ def _streams(config: DistillConfig, train: Source | None, unlabelled: Source | N
         repeats, lanes = config.augment.repeats, config.source.open_shards
         streams.append(Stream(unlabelled, rows - labelled_rows, config.seed + 1, None, repeats, lanes))
     return streams
-
-
-def _open_cache(
-    config: DistillConfig, runtime: Runtime, spec: ModelSpec, streams: list[Stream], teacher: Teacher, checksum: str
-) -> OutputCache:
-    """The key holds all that decides the teacher's outputs, and nothing of the student but its input."""
-    require(not config.early_sizes, "--cache.views replays whole views, so it cannot be used with --early_sizes.")
-    batch_size, class_count = sum(stream.rows for stream in streams), len(spec.classes)
-    taught = teacher.inference.model.spec
-    key = digest(
-        _CACHE_VERSION,
-        [checksum, taught.architecture, taught.args, taught.image_size, taught.mean, taught.std, runtime.precision],
-        [(s.source.fingerprint, s.source.modified, s.rows, s.order.lanes) for s in streams],
-        [config.seed, asdict(config.crop), asdict(config.augment), spec.image_size, spec.mean, spec.std],
-        [
-            teacher.order.tolist(),
-            config.cache.top_k,
-            keeps_pairs(batch_size, runtime.world_size, config.device_batch_size),
-        ],
-    )
-    folder = Path(config.cache.folder).expanduser() if config.cache.folder else cache_folder("teachers")
-    # A multi-label teacher may be sure of any number of classes, so all its scores are kept.
-    return OutputCache(
-        folder / f"{key}.bin", batch_size, class_count, class_count if spec.multi_label else config.cache.top_k
-    )
 
 
 distill = Stage("distill", DistillConfig, run)

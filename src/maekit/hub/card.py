@@ -28,7 +28,7 @@ def as_markdown_text(value: object) -> str:
     return re.sub(r"[^\w ,'-]|_", lambda match: f"&#{ord(match[0])};", str(value))
 
 
-def write_card(model: Model, repository: str, license_name: str | None, has_curves: bool) -> str:
+def render_card(model: Model, repository: str, license_name: str | None, has_curves: bool) -> str:
     spec = model.spec
     last = spec.lineage[-1] if spec.lineage else {}
     results = {_METRICS[name]: round(value, 2) for name, value in last.get("results", {}).items() if name in _METRICS}

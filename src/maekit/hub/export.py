@@ -7,7 +7,7 @@ from typing import Literal
 
 from maekit.console import say
 from maekit.errors import require
-from maekit.files import atomic
+from maekit.files import atomic, empty_folder, output_file
 from maekit.hub.to_onnx import write_onnx
 from maekit.hub.to_transformers import write_transformers
 from maekit.models.load import load_model
@@ -28,17 +28,11 @@ class ExportConfig:
 
 
 def run(config: ExportConfig) -> Path:
-    out = Path(config.out).expanduser()
     require(
         all(map(find_spec, _NEEDS[config.format])),
         "Exporting needs maekit's `export` extra. In a checkout: pip install '.[export]'",
     )
-    if config.format == "onnx":
-        require(out.suffix == ".onnx" and not out.is_dir(), f"--out {out} must name a .onnx file.")
-    else:
-        require(
-            not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} is not empty. Choose a new --out."
-        )
+    out = output_file(config.out, ".onnx") if config.format == "onnx" else empty_folder(config.out)
     model = load_model(config.model)
     with atomic(out.absolute()) as scratch:
         (write_onnx if config.format == "onnx" else write_transformers)(model, scratch)

@@ -14,15 +14,16 @@ from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from maekit.console import say
 from maekit.errors import MaekitError, first_line, require
-from maekit.hub.card import write_card
+from maekit.files import empty_folder
+from maekit.hub.card import render_card
 from maekit.hub.checks import require_same, trial_images
-from maekit.models.folder import DECODER, read_history, save_model
+from maekit.models.folder import CARD, DECODER, PICKLED_WEIGHTS, PREPROCESSOR, read_history, save_model
 from maekit.models.load import load_model, model_folder
 from maekit.report.plots import curves
 from maekit.stage import Stage
 
 _CURVES = "curves.png"
-_STALE_FILES = {DECODER, _CURVES, "pytorch_model.bin", "preprocessor_config.json"}  # of a model that is replaced
+_STALE_FILES = {DECODER, _CURVES, PICKLED_WEIGHTS, PREPROCESSOR}  # of a model that is replaced
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,11 +59,11 @@ class PublishConfig:
 def run(config: PublishConfig) -> str | None:
     """Returns the model's address, or nothing after a dry run."""
     require(config.dry_run or hub.get_token(), "No Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
-    require(config.out is None or not Path(config.out).exists(), f"{config.out} already exists. Choose a new --out.")
+    copy = None if config.out is None else empty_folder(config.out)
     with tempfile.TemporaryDirectory() as scratch:
-        files = _stage(config, Path(scratch) / "upload")
-        if config.out:
-            shutil.copytree(files[0].parent, config.out)
+        files = _build_upload(config, Path(scratch) / "upload")
+        if copy:
+            shutil.copytree(files[0].parent, copy, dirs_exist_ok=True)
         listing = ", ".join(f"{file.name} ({file.stat().st_size / 1e3:,.0f} kB)" for file in files)
         visibility = "public" if config.public else "private"
         if config.dry_run:
@@ -79,7 +80,7 @@ def run(config: PublishConfig) -> str | None:
     return address
 
 
-def _stage(config: PublishConfig, folder: Path) -> list[Path]:
+def _build_upload(config: PublishConfig, folder: Path) -> list[Path]:
     model = load_model(config.model)
     save_model(model, folder)
     images = trial_images(model.spec, 2)
@@ -88,8 +89,8 @@ def _stage(config: PublishConfig, folder: Path) -> list[Path]:
     history = read_history(source) if (source := model_folder(config.model)) else []
     if history:
         curves(history).save(folder / _CURVES)
-    card = write_card(model, config.repo, config.license or model.spec.license, bool(history))
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    card = render_card(model, config.repo, config.license or model.spec.license, bool(history))
+    (folder / CARD).write_text(card, encoding="utf-8")
     return sorted(folder.iterdir())
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from maekit.apply.reconstruct import masked_model
+from maekit.apply.masked import masked_model
 from maekit.hub.checks import require_same, trial_images
-from maekit.models.folder import CONFIG, WEIGHTS, save_model, save_weights
-from maekit.models.keys import to_transformers
+from maekit.models.folder import CONFIG, PREPROCESSOR, WEIGHTS, save_model, save_weights
+from maekit.models.keys import VIT_SHAPE, to_transformers
 from maekit.models.spec import Model, vit_shape
 from maekit.objectives.patches import patchify, pick
 
@@ -30,7 +30,7 @@ def write_transformers(model: Model, folder: Path) -> None:
         save_model(model, folder)
         copy = transformers.AutoModel.from_pretrained(folder)(images).pooler_output
         require_same(copy, network(images), "The transformers model")
-    elif spec.pretraining and spec.pretraining["decoder"]["kind"] == "self":
+    elif spec.decoder_kind == "self":
         _write_vit(model, folder, with_decoder=True)
         _check_autoencoder(model, transformers.ViTMAEForPreTraining.from_pretrained(folder), images)
     else:
@@ -42,8 +42,7 @@ def write_transformers(model: Model, folder: Path) -> None:
 def _write_vit(model: Model, folder: Path, with_decoder: bool) -> None:
     spec, vit = model.spec, model.network
     (height, width), weights = spec.image_size, dict(vit.state_dict())
-    shape = ("hidden_size", "num_hidden_layers", "num_attention_heads", "patch_size", "intermediate_size")
-    config: dict[str, Any] = dict(zip(shape, vit_shape(vit), strict=True)) | {
+    config: dict[str, Any] = dict(zip(VIT_SHAPE, vit_shape(vit), strict=True)) | {
         "architectures": ["ViTModel"],
         "model_type": "vit",
         "image_size": height if height == width else [height, width],
@@ -73,7 +72,7 @@ def _write_vit(model: Model, folder: Path, with_decoder: bool) -> None:
     }
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
-    (folder / "preprocessor_config.json").write_text(json.dumps(preprocessing, indent=2))
+    (folder / PREPROCESSOR).write_text(json.dumps(preprocessing, indent=2))
     save_weights(to_transformers(weights, "vit." if with_decoder else ""), folder / WEIGHTS)
 
 

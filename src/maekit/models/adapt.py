@@ -7,18 +7,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maekit.batch import Size
+from maekit.heads import heads
 from maekit.models.keys import Weights
 from maekit.models.spec import Model, load_strictly
 
 _POOLING_NORMS = ("norm.", "fc_norm.")  # a ViT has one or the other, by its pooling
+_NEW_HEAD_STD = 2e-5
 _BIAS_TABLE = ".relative_position_bias_table"
 
 
-def transfer(source: Model, target: Model, origin: str) -> list[str]:
+def transfer(source: Model, target: Model, origin: str, *, keep_head: bool = True) -> list[str]:
     """Fill the target's network, and say what is new or resized. Any other difference is an error."""
     weights, fresh = dict(source.network.state_dict()), target.network.state_dict()
-    notes = _carry_head(source, target, weights)
+    old_head = {name: weights.pop(name) for name in head_names(source.network)}
+    notes = _carry_head(old_head, source, target, weights) if keep_head else []
     new = head_names(target.network) - weights.keys()
+    for name in fresh:
+        if name in new:  # near zero, so that its first gradients do not disturb the trained features
+            fresh[name].normal_(std=_NEW_HEAD_STD)
     if hasattr(source.network, "fc_norm") and hasattr(target.network, "fc_norm"):
         new |= {name for name in fresh if name.startswith(_POOLING_NORMS) and name not in weights}
         weights = {name: t for name, t in weights.items() if name in fresh or not name.startswith(_POOLING_NORMS)}
@@ -29,14 +35,12 @@ def transfer(source: Model, target: Model, origin: str) -> list[str]:
 
 
 def head_names(network: Any) -> set[str]:
-    heads = network.get_classifier()
-    owned = {id(p) for head in (heads if isinstance(heads, tuple) else [heads]) for p in head.parameters()}
+    owned = {id(parameter) for head in heads(network) for parameter in head.parameters()}
     return {name for name, parameter in network.named_parameters() if id(parameter) in owned}
 
 
-def _carry_head(source: Model, target: Model, weights: Weights) -> list[str]:
+def _carry_head(old: Weights, source: Model, target: Model, weights: Weights) -> list[str]:
     """The head stays only for the same classes, in whatever order."""
-    old = {name: weights.pop(name) for name in head_names(source.network)}
     before, after = source.spec.classes, target.spec.classes
     if not before or sorted(before) != sorted(after):
         return []

@@ -14,6 +14,7 @@ from maekit.models.spec import Model, ModelSpec, require_architecture, unnamed_c
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, DECODER, HISTORY = "config.json", "model.safetensors", "decoder.safetensors", "history.json"
+CARD, PICKLED_WEIGHTS, PREPROCESSOR = "README.md", "pytorch_model.bin", "preprocessor_config.json"
 
 
 def save_model(model: Model, folder: Path, history: list[dict[str, Any]] | None = None) -> None:
@@ -77,25 +78,22 @@ def read_timm_folder(folder: Path, config: dict[str, Any], origin: str) -> Model
     preprocessing, names = network.pretrained_cfg, config.get("label_names")
     if isinstance(names, dict):
         names = [names.get(str(index), str(index)) for index in range(network.num_classes)]
+    args = config.get("model_args", {})
     spec = ModelSpec(
-        config["architecture"],
-        tuple(preprocessing["input_size"][1:]),
-        {
-            name: value
-            for name, value in config.get("model_args", {}).items()
-            if name not in ("img_size", "num_classes")
-        },
-        tuple(preprocessing["mean"]),
-        tuple(preprocessing["std"]),
-        preprocessing["crop_pct"],
-        preprocessing["crop_mode"] == "squash",
-        preprocessing["interpolation"],
-        tuple(names or unnamed_classes(network.num_classes)),
-        config.get("problem_type") == "multi_label_classification",
-        config.get("pretrained_cfg", {}).get("license"),
-        ours.get("base_model"),
-        tuple(ours.get("lineage", ())),
-        ours.get("pretraining"),
+        architecture=config["architecture"],
+        image_size=tuple(preprocessing["input_size"][1:]),
+        args={name: value for name, value in args.items() if name not in ("img_size", "num_classes")},
+        mean=tuple(preprocessing["mean"]),
+        std=tuple(preprocessing["std"]),
+        crop_pct=preprocessing["crop_pct"],
+        squash=preprocessing["crop_mode"] == "squash",
+        interpolation=preprocessing["interpolation"],
+        classes=tuple(names or unnamed_classes(network.num_classes)),
+        multi_label=config.get("problem_type") == "multi_label_classification",
+        license=config.get("pretrained_cfg", {}).get("license"),
+        base_model=ours.get("base_model"),
+        lineage=tuple(ours.get("lineage", ())),
+        pretraining=ours.get("pretraining"),
     )
     return Model(spec, network, load_file(folder / DECODER) if (folder / DECODER).exists() else {})
 

@@ -11,12 +11,14 @@ from timm.layers import to_2tuple
 from torch import nn
 
 from maekit.errors import require
-from maekit.models.keys import Weights, from_transformers, split_qkv, under
+from maekit.models.folder import PREPROCESSOR
+from maekit.models.keys import VIT_SHAPE, Weights, from_transformers, split_qkv, under
 from maekit.models.spec import (
     DISTILLED_DEIT,
     VIT_SIZES,
     Model,
     ModelSpec,
+    Pretraining,
     build,
     load_strictly,
     unnamed_classes,
@@ -45,8 +47,7 @@ def read_transformers(folder: Path, config: dict[str, Any], stored: Weights, ori
             for name in ("embed_dim", "depths", "num_heads", "window_size", "patch_size", "mlp_ratio")
         }
     else:
-        shape = ("hidden_size", "num_hidden_layers", "num_attention_heads", "patch_size", "intermediate_size")
-        architecture, args = vit_architecture(*(config[name] for name in shape))
+        architecture, args = vit_architecture(*(config[name] for name in VIT_SHAPE))
     if not config.get("qkv_bias", True):
         args["qkv_bias"] = False
     head = weights.get("head.weight", weights.get("head.fc.weight", ()))
@@ -69,7 +70,7 @@ def read_transformers(folder: Path, config: dict[str, Any], stored: Weights, ori
 
 
 def _with_preprocessing(spec: ModelSpec, folder: Path) -> ModelSpec:
-    file = folder / "preprocessor_config.json"
+    file = folder / PREPROCESSOR
     if not file.exists():  # the defaults of the model's image processor
         spec = replace(spec, crop_pct=1.0, squash=True)
         return spec if spec.is_swin or spec.pretraining else replace(spec, mean=(0.5,) * 3, std=(0.5,) * 3)
@@ -123,7 +124,7 @@ def _depth(weights: Weights) -> int:
     return 1 + max(int(name.split(".")[1]) for name in weights if name.startswith("blocks."))
 
 
-def _mae_settings(weights: Weights, heads: int, mask_ratio: float, normalised: bool) -> dict[str, Any] | None:
+def _mae_settings(weights: Weights, heads: int, mask_ratio: float, normalised: bool) -> Pretraining | None:
     decoder = under("decoder.", weights)
     if "blocks.0.mlp.fc1.weight" not in decoder:
         return None

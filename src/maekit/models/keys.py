@@ -8,6 +8,9 @@ from torch import Tensor
 
 Weights = dict[str, Tensor]
 
+# How a config of theirs names the arguments of `vit_architecture`.
+VIT_SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "patch_size", "intermediate_size")
+
 _BLOCK = (
     ("norm1", "layernorm_before"),
     ("attn.q", "attention.attention.query"),

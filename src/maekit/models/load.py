@@ -14,12 +14,11 @@ from safetensors.torch import load_file
 
 from maekit.checkpoint_file import VERSION_KEY, is_whole, read_tensors
 from maekit.errors import MaekitError, first_line, require
-from maekit.models.folder import CONFIG, DECODER, WEIGHTS, read_timm_folder
+from maekit.models.folder import CARD, CONFIG, DECODER, PICKLED_WEIGHTS, PREPROCESSOR, WEIGHTS, read_timm_folder
 from maekit.models.foreign import read_official, read_transformers
 from maekit.models.keys import under
 from maekit.models.spec import Model, ModelSpec, build, load_strictly
 
-_PICKLED_WEIGHTS = "pytorch_model.bin"
 _FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors")
 
 
@@ -60,11 +59,14 @@ def model_folder(name: str) -> Path | None:
 def _read_folder(folder: Path, origin: str) -> Model:
     config: dict[str, Any] = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
     safe = (folder / WEIGHTS).exists()
-    require(safe or (folder / _PICKLED_WEIGHTS).exists(), f"{origin} has no {WEIGHTS}.")
+    require(safe or (folder / PICKLED_WEIGHTS).exists(), f"{origin} has no {WEIGHTS}.")
     if "architecture" in config:
-        return read_timm_folder(folder, config, origin)
-    weights = load_file(folder / WEIGHTS) if safe else read_tensors(folder / _PICKLED_WEIGHTS)
-    return read_transformers(folder, config, weights, origin)
+        model = read_timm_folder(folder, config, origin)
+    else:
+        weights = load_file(folder / WEIGHTS) if safe else read_tensors(folder / PICKLED_WEIGHTS)
+        model = read_transformers(folder, config, weights, origin)
+    stated = (hub.metadata_load(folder / CARD) or {}).get("license") if (folder / CARD).exists() else None
+    return replace(model, spec=replace(model.spec, license=stated or model.spec.license))
 
 
 def _read_file(file: Path) -> Model:
@@ -103,19 +105,18 @@ def _download(name: str) -> Model:
         config = Path(hub.hf_hub_download(repository, CONFIG))
         stored = json.loads(config.read_text(encoding="utf-8"))
         if not fetch_optional(WEIGHTS):
-            fetch(_PICKLED_WEIGHTS)
+            fetch(PICKLED_WEIGHTS)
         if stored.get("maekit", {}).get("pretraining"):
             fetch_optional(DECODER)
         if "architecture" not in stored:
-            fetch_optional("preprocessor_config.json")
-        card = fetch_optional("README.md")
+            fetch_optional(PREPROCESSOR)
+        fetch_optional(CARD)
     except (OSError, hub.errors.HfHubHTTPError, hub.errors.EntryNotFoundError) as error:
         raise MaekitError(
             f"{name} is neither a path that exists nor a Hub model in reach: {first_line(error)}"
         ) from None
     model = _read_folder(config.parent, name)
-    stated = (hub.metadata_load(card) or {}).get("license") if card else None
-    return replace(model, spec=replace(model.spec, base_model=repository, license=stated or model.spec.license))
+    return replace(model, spec=replace(model.spec, base_model=repository))
 
 
 def _with_tag(architecture: str) -> str:

@@ -3,7 +3,7 @@
 import difflib
 import re
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 import timm
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, ImageNetInfo
@@ -15,6 +15,15 @@ from maekit.errors import MaekitError, first_line, require, some
 # Width to: name, depth, heads.
 VIT_SIZES = {192: ("tiny", 12, 3), 384: ("small", 12, 6), 768: ("base", 12, 12), 1024: ("large", 24, 16)}
 DISTILLED_DEIT = "deit_base_distilled_patch16_224"
+
+
+class Pretraining(TypedDict):
+    """The method and settings that a model's decoder belongs to."""
+
+    method: Literal["mae", "simmim"]
+    mask_ratio: float
+    decoder: NotRequired[dict[str, Any]]  # MAE only: the fields of a `DecoderConfig`
+    norm_pix_loss: NotRequired[bool]  # MAE only
 
 
 @dataclass(frozen=True)
@@ -32,14 +41,15 @@ class ModelSpec:
     license: str | None = None
     base_model: str | None = None  # the Hub id of the published weights that it descends from
     lineage: tuple[dict[str, Any], ...] = ()  # one entry per training stage, free of local paths
-    pretraining: dict[str, Any] | None = None  # the method and settings that its decoder belongs to
+    pretraining: Pretraining | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {name: tuple(value) for name, value in stored.items() if isinstance(value, list)})
+        tuples: dict[str, Any] = {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
+        return cls(**stored | tuples)
 
     @property
     def is_plain_vit(self) -> bool:
@@ -49,6 +59,14 @@ class ModelSpec:
     @property
     def is_swin(self) -> bool:
         return bool(re.match(r"swin_(tiny|small|base|large)_", self.architecture))
+
+    @property
+    def decoder_kind(self) -> str | None:
+        return self.pretraining.get("decoder", {}).get("kind") if self.pretraining else None
+
+    @property
+    def args_without_pooling(self) -> dict[str, Any]:
+        return {name: value for name, value in self.args.items() if name != "global_pool"}
 
     @property
     def timm_args(self) -> dict[str, Any]:

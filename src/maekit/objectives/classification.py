@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maekit.batch import Batch
+from maekit.heads import heads
 from maekit.objectives.shortcut import skip_unread_tokens
 
 
@@ -14,23 +15,28 @@ class LabelLoss(nn.Module):
     """Cross-entropy against class weights; binary for multi-label data. Rows without a label add nothing."""
 
     offset: Tensor
+    prior: Tensor
 
     def __init__(self, multi_label: bool = False, smoothing: float = 0.0, class_shares: Tensor | None = None) -> None:
+        """With `class_shares`, logit adjustment (Menon et al., 2021) takes the classes' sizes out of the scores."""
         super().__init__()
         self.multi_label, self.smoothing = multi_label, smoothing
-        # Logit adjustment (Menon et al., 2021): the prior is added in training, so the model learns to do without.
         offset = torch.zeros(())
         if class_shares is not None:
-            offset = class_shares.logit(eps=1e-6) if multi_label else class_shares.clamp_min(1e-6).log()
+            shares = torch.where(class_shares > 0, class_shares, class_shares.max())  # no boost for an empty class
+            offset = shares.logit(eps=1e-6) if multi_label else shares.log()
         self.register_buffer("offset", offset, persistent=False)
+        self.register_buffer("prior", class_shares, persistent=False)
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
         logits, labelled = logits.float() + self.offset, targets.sum(dim=1) > 0
+        # Smoothing goes towards the prior: an even share, once adjusted, would make rare classes win everywhere.
+        even = 0.5 if self.multi_label else 1 / logits.shape[1]
+        targets = targets * (1 - self.smoothing) + self.smoothing * (even if self.prior is None else self.prior)
         if self.multi_label:
-            smoothed = targets * (1 - self.smoothing) + self.smoothing / 2
-            losses = F.binary_cross_entropy_with_logits(logits, smoothed, reduction="none").mean(dim=1)
+            losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(dim=1)
         else:
-            losses = F.cross_entropy(logits, targets, label_smoothing=self.smoothing, reduction="none")
+            losses = F.cross_entropy(logits, targets, reduction="none")
         return (losses * labelled).mean()
 
 
@@ -53,7 +59,7 @@ class LinearProbe(nn.Module):
     def __init__(self, network: Any, label_loss: LabelLoss) -> None:
         super().__init__()
         self.network, self.label_loss = network.requires_grad_(False), label_loss
-        width = self._heads()[0].weight.shape[1]
+        width = heads(network)[0].weight.shape[1]
         self.norm = nn.BatchNorm1d(width, affine=False, eps=1e-6)
         self.head = nn.Linear(width, network.num_classes)
         nn.init.trunc_normal_(self.head.weight, std=0.01)
@@ -67,14 +73,11 @@ class LinearProbe(nn.Module):
         self._fold()
         return {"loss": self.label_loss(logits, batch.targets)}
 
-    def _heads(self) -> tuple[Any, ...]:
-        heads = self.network.get_classifier()
-        return heads if isinstance(heads, tuple) else (heads,)
-
     @torch.no_grad()
     def _fold(self) -> None:
         assert self.norm.running_var is not None and self.norm.running_mean is not None
         weight = self.head.weight * (self.norm.running_var + self.norm.eps).rsqrt()
-        for head in self._heads():
-            head.weight.copy_(weight.view_as(head.weight))
-            head.bias.copy_(self.head.bias - (weight * self.norm.running_mean).sum(dim=1))
+        bias = self.head.bias - (weight * self.norm.running_mean).sum(dim=1)
+        for head in heads(self.network):  # a step that overflowed is skipped, and must leave no trace
+            head.weight.copy_(torch.where(bias.isfinite().all(), weight.view_as(head.weight), head.weight))
+            head.bias.copy_(torch.where(bias.isfinite().all(), bias, head.bias))

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 from maekit.data.discover import open_source
-from maekit.engine.devices import start
+from maekit.engine.devices import start_runtime
 from maekit.engine.run_folder import RunFolder
 from maekit.errors import require
 from maekit.models.adapt import resample_positions
-from maekit.models.spec import Model, ModelSpec
+from maekit.models.spec import Model, ModelSpec, Pretraining
 from maekit.objectives.decoders import DecoderConfig
 from maekit.objectives.mae import initialise_encoder
 from maekit.stage import Stage
@@ -45,32 +45,32 @@ def run(config: MaeConfig) -> RunFolder:
         config.predict_ratio is None or 0 < config.predict_ratio <= config.mask_ratio,
         "--predict_ratio must be above 0 and at most --mask_ratio.",
     )
-    runtime, sources = start(config), open_unlabelled(config)
-    begin = starting_model(config, partial(_encoder_spec, config))
-    vit, init = begin.model.network, begin.init
+    runtime, sources = start_runtime(config), open_unlabelled(config)
+    start = starting_model(config, partial(_encoder_spec, config))
+    vit, init = start.model.network, start.init
     if init is None:
         require(vit.embed_dim % 4 == 0, "The ViT's width must be a multiple of 4, for its position table.")
         initialise_encoder(vit)
     elif init.decoder:
         grids = init.network.patch_embed.grid_size, vit.patch_embed.grid_size
-        begin = with_decoder_of_init(begin, pos_embed=resample_positions(init.decoder["pos_embed"], *grids))
+        start = with_decoder_of_init(start, pos_embed=resample_positions(init.decoder["pos_embed"], *grids))
     # The paper's decoder attends to all hidden patches, so it gains nothing by predicting fewer.
-    partial_prediction = (begin.model.spec.pretraining or {})["decoder"]["kind"] == "cross"
-    return pretrain("mae", config, runtime, begin, sources, config.predict_ratio if partial_prediction else None)
+    partial_prediction = start.model.spec.decoder_kind == "cross"
+    return pretrain("mae", config, runtime, start, sources, config.predict_ratio if partial_prediction else None)
 
 
 def _encoder_spec(config: MaeConfig, spec: ModelSpec, init: Model | None) -> ModelSpec:
     require(not spec.is_swin, "MAE drops patches, which a Swin cannot do. Use `maekit simmim` (pretrain/simmim.py).")
     require(spec.is_plain_vit, f"MAE needs a plain ViT, such as vit_base_patch16_224, not {spec.architecture}.")
-    inherited = (init.spec.pretraining or {}) if init and init.decoder else {}
-    settings = {
-        "method": "mae",
-        "decoder": inherited.get("decoder", asdict(config.decoder)),
-        "mask_ratio": config.mask_ratio,
-        "norm_pix_loss": inherited.get("norm_pix_loss", True) if config.norm_pix_loss is None else config.norm_pix_loss,
-    }
-    args = {name: value for name, value in spec.args.items() if name != "global_pool"}
-    return replace(spec, args=args, classes=(), multi_label=False, pretraining=settings)
+    inherited = init.spec.pretraining if init and init.decoder else None
+    normalised = inherited["norm_pix_loss"] if inherited else True
+    settings = Pretraining(
+        method="mae",
+        decoder=inherited["decoder"] if inherited else asdict(config.decoder),
+        mask_ratio=config.mask_ratio,
+        norm_pix_loss=normalised if config.norm_pix_loss is None else config.norm_pix_loss,
+    )
+    return replace(spec, args=spec.args_without_pooling, classes=(), multi_label=False, pretraining=settings)
 
 
 mae = Stage("mae", MaeConfig, run)

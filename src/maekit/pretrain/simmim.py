@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from maekit.data.discover import open_source
-from maekit.engine.devices import start
+from maekit.engine.devices import start_runtime
 from maekit.engine.run_folder import RunFolder
 from maekit.errors import require
 from maekit.models.spec import Model, ModelSpec
@@ -26,6 +26,8 @@ class SimMIMConfig(PretrainConfig):
     def default_recipe(self) -> str:
         if self.data is None:
             return "digits"
+        if self.init:
+            return "continued"
         source = open_source(self.data, self.source)
         if has_small_images(source):
             return "tiny32"
@@ -33,11 +35,11 @@ class SimMIMConfig(PretrainConfig):
 
 
 def run(config: SimMIMConfig) -> RunFolder:
-    runtime, sources = start(config), open_unlabelled(config)
-    begin = starting_model(config, partial(_encoder_spec, config))
-    if begin.init and begin.init.decoder:
-        begin = with_decoder_of_init(begin)
-    return pretrain("simmim", config, runtime, begin, sources)
+    runtime, sources = start_runtime(config), open_unlabelled(config)
+    start = starting_model(config, partial(_encoder_spec, config))
+    if start.init and start.init.decoder:
+        start = with_decoder_of_init(start)
+    return pretrain("simmim", config, runtime, start, sources)
 
 
 def _encoder_spec(config: SimMIMConfig, spec: ModelSpec, _: Model | None) -> ModelSpec:

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+from timm.models.vision_transformer import Attention, VisionTransformer
 from torch import Tensor
 
 
 def attention_maps(network: Any, images: Tensor) -> tuple[str, Tensor] | None:
     """A caption and (B, h, w) maps, or nothing for a model that has no such map."""
-    if hasattr(network, "cls_token") and hasattr(getattr(network.blocks[-1], "attn", None), "fused_attn"):
+    if isinstance(network, VisionTransformer) and isinstance(getattr(network.blocks[-1], "attn", None), Attention):
         maps = _last_attention(network, images)
         return None if maps is None else ("Attention in the last block, averaged over heads", maps)
     if network.num_classes and (maps := _class_activation(network, images)) is not None:

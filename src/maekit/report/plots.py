@@ -11,7 +11,7 @@ Records = Sequence[dict[str, Any]]
 
 _PANELS = {
     "Loss": ("loss", "val_loss", "label_loss", "teacher_loss"),
-    "Validation, %": ("top1", "top5", "mean_average_precision", "agreement"),
+    "Validation, %": ("top1", "top5", "mean_average_precision"),
     "Learning rate": ("lr",),
     "Images per second": ("images_per_s",),
 }

@@ -9,21 +9,24 @@ import timm
 import torch
 from timm.layers import to_2tuple
 
+from maekit.data.source import Source
 from maekit.errors import MaekitError, require
 from maekit.models.adapt import transfer
 from maekit.models.load import load_model
 from maekit.models.spec import DISTILLED_DEIT, Model, ModelSpec, build, require_architecture
-from maekit.training.config import SMALL_SIDE, TrainConfig
+from maekit.training.config import SMALL_SIDE, TrainConfig, has_small_images
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingModel:
     model: Model
     init: Model | None
     notes: list[str]  # what is new or adapted
 
 
-def starting_model(config: TrainConfig, for_stage: Callable[[ModelSpec, Model | None], ModelSpec]) -> Start:
+def starting_model(
+    config: TrainConfig, for_stage: Callable[[ModelSpec, Model | None], ModelSpec], *, keep_head: bool = True
+) -> StartingModel:
     """`for_stage` adds the head or decoder settings, and refuses a backbone that the stage cannot train."""
     init = None if config.init is None else load_model(config.init)
     spec = for_stage(_backbone_spec(config, init), init)
@@ -34,7 +37,7 @@ def starting_model(config: TrainConfig, for_stage: Callable[[ModelSpec, Model | 
         require(spec.is_plain_vit or spec.architecture == DISTILLED_DEIT, "--early_sizes is for ViT and DeiT.")
         args["dynamic_img_size"] = True
     model = Model(spec, build(spec, **args))
-    return Start(model, init, transfer(init, model, str(config.init)) if init else [])
+    return StartingModel(model, init, transfer(init, model, str(config.init), keep_head=keep_head) if init else [])
 
 
 def _backbone_spec(config: TrainConfig, init: Model | None) -> ModelSpec:
@@ -59,6 +62,11 @@ def _backbone_spec(config: TrainConfig, init: Model | None) -> ModelSpec:
     # Thumbnails have no margin to spare. Training crops keep the picture's shape, so evaluation does too.
     crop_pct = 1.0 if max(size) <= SMALL_SIDE else spec.crop_pct
     return replace(spec, args=args, image_size=size, crop_pct=crop_pct, squash=False, interpolation="bicubic")
+
+
+def suits_tiny32(config: TrainConfig, source: Source) -> bool:
+    """Whether the images are thumbnails, and so is the input of any starting weights."""
+    return has_small_images(source) and (not config.init or max(load_model(config.init).spec.image_size) <= SMALL_SIDE)
 
 
 def weights_checksum(network: Any) -> str:

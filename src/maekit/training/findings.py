@@ -6,7 +6,6 @@ from PIL import Image
 
 from maekit.apply.inference import Inference
 from maekit.apply.metrics import Metrics
-from maekit.apply.reconstruct import spread
 from maekit.data.source import Source
 from maekit.report.attention import attention_maps
 from maekit.report.page import Findings
@@ -16,7 +15,7 @@ _ATTENTION_MAPS = 12
 
 
 def attention_picture(inference: Inference, source: Source) -> Mapping[str, Image.Image]:
-    batch = inference.pick(source, spread(source, _ATTENTION_MAPS))
+    batch = inference.pick(source, source.spread(_ATTENTION_MAPS))
     if not len(batch) or not (found := attention_maps(inference.network, batch.images)):
         return {}
     pixels = inference.normaliser.undo(batch.images)

@@ -8,7 +8,9 @@ from typing import Any
 import yaml
 
 from maekit.data.location import without_secrets
+from maekit.training.backbone import weights_checksum
 from maekit.training.config import TrainConfig
+from maekit.training.plan import Plan
 
 # These say how a run is carried out, and may change when it is resumed.
 _FREE_TO_CHANGE = {
@@ -39,3 +41,15 @@ def settings_yaml(config: TrainConfig) -> str:
     del settings["config"]
     safe = {name: without_secrets(value) if isinstance(value, str) else value for name, value in settings.items()}
     return yaml.safe_dump(safe, sort_keys=False, allow_unicode=True)
+
+
+def run_identity(config: TrainConfig, plan: Plan) -> dict[str, Any]:
+    init = plan.start.init
+    return {
+        "stage": plan.stage,
+        "the data": "+".join(f"{s.source.count} images ({s.source.fingerprint[:12]})" for s in plan.streams),
+        "the validation data": plan.val and f"{plan.val.count} images ({plan.val.fingerprint[:12]})",
+        "the starting weights": init and weights_checksum(init.network),
+        **plan.identity,
+        **shareable_settings(config),
+    }

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from maekit.apply.inference import Inference
-from maekit.apply.reconstruct import draw_reconstructions, masked_model
+from maekit.apply.masked import draw_reconstructions, masked_model
 from maekit.console import say
 from maekit.data.augment import AugmentConfig, Augmenter, Normaliser
 from maekit.data.digits import DIGITS
-from maekit.data.discover import EVALUATION, TRAINING, choose_split, open_source, open_splits
-from maekit.data.source import Source
+from maekit.data.discover import EVALUATION, UNLABELLED, choose_split, open_source, open_splits
+from maekit.data.source import Source, joined
 from maekit.data.stream import Stream
 from maekit.engine.devices import Runtime
 from maekit.engine.loop import Validation
@@ -19,10 +19,11 @@ from maekit.engine.run_folder import RunFolder
 from maekit.errors import require
 from maekit.files import atomic
 from maekit.report.page import Findings
-from maekit.training.backbone import Start
+from maekit.training.backbone import StartingModel
 from maekit.training.config import TrainConfig
 from maekit.training.findings import attention_picture
-from maekit.training.fit import Plan, fit, fitted_batch_size
+from maekit.training.fit import fit
+from maekit.training.plan import Plan, fitted_batch_size
 
 _RECONSTRUCTIONS = 8
 
@@ -35,13 +36,16 @@ class PretrainConfig(TrainConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.mask_ratio < 1, "--mask_ratio must be between 0 and 1.")
+        require(self.ema is None, "--ema is for classifiers. In pretraining, the decoder would not match the average.")
 
 
 def open_unlabelled(config: TrainConfig) -> tuple[Source, Source | None]:
     if config.data is None:
         say("No --data was given, so this run uses scikit-learn's handwritten digits.")
     splits = open_splits(DIGITS if config.data is None else config.data, config.source)
-    train = choose_split(splits, TRAINING)
+    train = choose_split(splits, UNLABELLED)
+    if "unlabeled" in splits and "train" in splits:
+        train = joined(f"{train.name} and the train split", [splits["train"](), train])
     if config.val is not None:
         return train, open_source(config.val, config.source, EVALUATION)
     return train, splits["validation"]() if "validation" in splits else None
@@ -51,7 +55,7 @@ def pretrain(
     stage: str,
     config: PretrainConfig,
     runtime: Runtime,
-    start: Start,
+    start: StartingModel,
     sources: tuple[Source, Source | None],
     predict_ratio: float | None = None,
 ) -> RunFolder:
@@ -63,7 +67,7 @@ def pretrain(
         """A lower loss does not mean better features, so the last weights are kept whatever it says."""
         assert val is not None
         inference, total = Inference(model, runtime), torch.zeros(2, dtype=torch.float64, device=runtime.device)
-        for batch in inference.batches(val, ""):
+        for batch in inference.batches(val, None):
             with torch.no_grad(), runtime.autocast():
                 total[0] += objective.eval()(batch)["loss"] * len(batch)
                 total[1] += len(batch)
@@ -80,12 +84,20 @@ def pretrain(
         return Findings(pictures={"Original, masked and rebuilt": picture, **attention_picture(inference, shown)})
 
     prepare = Augmenter(AugmentConfig(), Normaliser(model.spec.mean, model.spec.std, runtime.device))
-    return fit(
-        config, runtime, Plan(stage, start, objective, [stream], prepare, conclude, val, validate if val else None)
+    plan = Plan(
+        stage=stage,
+        start=start,
+        objective=objective,
+        streams=[stream],
+        prepare=prepare,
+        conclude=conclude,
+        val=val,
+        validate=validate if val else None,
     )
+    return fit(config, runtime, plan)
 
 
-def with_decoder_of_init(start: Start, **changed: torch.Tensor) -> Start:
+def with_decoder_of_init(start: StartingModel, **changed: torch.Tensor) -> StartingModel:
     assert start.init is not None
     model = replace(start.model, decoder=start.init.decoder | changed)
     return replace(start, model=model, notes=[*start.notes, "decoder kept"])

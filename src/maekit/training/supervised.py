@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -19,8 +18,6 @@ from maekit.errors import require
 from maekit.models.spec import Model, ModelSpec
 from maekit.objectives.classification import LabelLoss
 from maekit.training.config import TrainConfig
-
-_HEAD_STD = 2e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,16 +44,6 @@ def with_head(spec: ModelSpec, classes: Sequence[str], multi_label: bool, pool: 
 
 def is_multi_label(config: SupervisedConfig, *sources: Source | None) -> bool:
     return config.multi_label or any(source.census.multi_label for source in sources if source)
-
-
-@torch.no_grad()
-def quieten_new_head(network: Any, init: Model | None, classes: Sequence[str]) -> None:
-    """A new head on trained features starts near zero, so that its first gradients do not disturb them."""
-    if init and sorted(init.spec.classes) != sorted(classes):
-        heads = network.get_classifier()
-        for head in heads if isinstance(heads, tuple) else [heads]:
-            for parameter in head.parameters():
-                parameter.normal_(std=_HEAD_STD)
 
 
 def label_loss(config: SupervisedConfig, spec: ModelSpec, train: Source | None) -> LabelLoss:

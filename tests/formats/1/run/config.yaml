@@ -14,6 +14,7 @@ optim:
   schedule: cosine
   min_lr: 0.0
   layer_decay: 1.0
+  head_scale: 1.0
   clip: null
 ema: 0.9
 log_every: 1

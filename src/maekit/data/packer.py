@@ -16,7 +16,7 @@ from PIL import Image
 from maekit.data.decode import Picture, read_header
 from maekit.data.manifest import ListedShard
 from maekit.data.order import Recent
-from maekit.data.source import Contents, Labels, Source
+from maekit.data.source import Labels, Source
 from maekit.data.tar_index import END_OF_TAR, TarIndex
 from maekit.data.tar_shard import Packed, index_name
 from maekit.errors import UnreadableImage
@@ -51,8 +51,7 @@ class Packer:
         per_shard: int | None,
     ) -> None:
         self.source, self.split, self.out, self.class_ids, self.max_side = source, split, out, class_ids, max_side
-        self._starts = np.cumsum([0, *(shard.count for shard in source.shards)])
-        self._contents = Recent(self._open, _OPEN_SHARDS)
+        self._contents = Recent(source.open_shard, _OPEN_SHARDS)
         self.order = self._shuffled(np.random.default_rng(seed))
         self.shard_count = math.ceil(source.count / (per_shard or self._fitting_count()))
 
@@ -61,7 +60,7 @@ class Packer:
         first, last = (self.source.count * n // self.shard_count for n in (number, number + 1))
         with atomic(self.out / name) as scratch, scratch.open("wb", buffering=2**20) as file:
             tar = TarWriter(file)
-            for key, (shard, sample) in enumerate(self._locate(self.order[first:last]), first):
+            for key, (shard, sample) in enumerate(self.source.locate(self.order[first:last]), first):
                 contents = self._contents[shard]
                 path, labels = contents.paths[sample], contents.labels[sample]
                 try:
@@ -84,20 +83,16 @@ class Packer:
         """All of a folder at once. Other shards a few dozen at a time, so that their indexes fit in memory."""
         shards = generator.permutation(len(self.source.shards))
         windows = (shards[start : start + _OPEN_SHARDS] for start in range(0, len(shards), _OPEN_SHARDS))
-        spans = ([np.arange(self._starts[shard], self._starts[shard + 1]) for shard in window] for window in windows)
+        spans = (
+            [np.arange(self.source.starts[shard], self.source.starts[shard + 1]) for shard in window]
+            for window in windows
+        )
         return np.concatenate([generator.permutation(np.concatenate(span)) for span in spans])
-
-    def _locate(self, positions: np.ndarray) -> list[tuple[int, int]]:
-        shards = np.searchsorted(self._starts, positions, side="right") - 1
-        return list(zip(shards.tolist(), (positions - self._starts[shards]).tolist(), strict=True))
-
-    def _open(self, shard: int) -> Contents:
-        return self.source.shards[shard].open()
 
     def _fitting_count(self) -> int:
         """Images per shard, from the size of a few. Small sets still get several shards, to pack in parallel."""
         sizes = [1]
-        for shard, sample in self._locate(self.order[: min(_SIZE_SAMPLES, 1 + self.source.count // 50)]):
+        for shard, sample in self.source.locate(self.order[: min(_SIZE_SAMPLES, 1 + self.source.count // 50)]):
             try:
                 sizes.append(len(self._encoded(self._contents[shard].read(sample))[1]))
             except UnreadableImage:

@@ -1,0 +1,28 @@
+"""The lines that describe a run, at its start and in its report."""
+
+from maekit.engine.devices import Runtime
+from maekit.engine.update import Schedule
+from maekit.training.config import TrainConfig
+from maekit.training.plan import Plan
+
+
+def summarise(
+    config: TrainConfig, runtime: Runtime, plan: Plan, schedule: Schedule, parts: list[slice], compiled: bool
+) -> dict[str, str]:
+    model, spec = plan.start.model, plan.start.model.spec
+    classes = f", {len(spec.classes):,} classes{', multi-label' if spec.multi_label else ''}" if spec.classes else ""
+    overrides = ", ".join(f"{name} {value}" for name, value in spec.args.items())
+    lines = {
+        "data": "; ".join(f"{s.source.name}, {s.source.count:,} images" for s in plan.streams) + classes,
+        "validation": plan.val and f"{plan.val.name}, {plan.val.count:,} images",
+        "model": f"{spec.architecture}{f' ({overrides})' if overrides else ''}, "
+        f"{model.parameter_count / 1e6:.1f} M parameters, {spec.image_size[0]} x {spec.image_size[1]} px",
+        "init": config.init and "; ".join([config.init, *plan.start.notes]),
+        **plan.summary,
+        "devices": runtime.describe(),
+        "batch": f"{schedule.batch_size}, as {len(parts)} x {parts[0].stop - parts[0].start} on each device",
+        "schedule": f"{schedule.steps:,} steps ({schedule.steps / schedule.steps_per_epoch:.4g} epochs), "
+        f"{config.optim.name}, peak learning rate {schedule.peak:.3g}",
+        "precision": f"{runtime.precision}, compiled" if compiled else runtime.precision,
+    }
+    return {name: text for name, text in lines.items() if text}
