@@ -22,9 +22,9 @@ from maekit.objectives.decoders import DecoderConfig
 from maekit.objectives.mae import MaskedAutoencoder
 
 
-def checkpoint(rounds: int = 4) -> None:
+def checkpoint(rounds: int = 4, threads: int | None = None) -> None:
     """Time how long a checkpoint of MAE ViT-B holds training up, against Accelerate's save_state."""
-    runtime = start_runtime(DeviceConfig(workers=0))
+    runtime = start_runtime(DeviceConfig(workers=0, threads=threads))
     objective = MaskedAutoencoder(build(ModelSpec("vit_base_patch16_224", (224, 224))), DecoderConfig()).to(DEVICE)
     learner, batch = Learner(objective, OptimConfig(), runtime), Batch.blank(8, (224, 224), 0, DEVICE)
     runtime.accelerator.prepare(objective, *learner.updater.optimisers)
@@ -61,19 +61,18 @@ def checkpoint(rounds: int = 4) -> None:
     )
 
 
-def processes(thumbnails: Path, steps: int = 30, rounds: int = 2) -> None:
-    """Time `mae/tiny32` on one and on two CPU processes of one thread, with the same global batch of 512."""
-    speeds: dict[int, list[float]] = {1: [], 2: []}
+def processes(thumbnails: Path, steps: int = 40, rounds: int = 2) -> None:
+    """Time `mae/tiny32` on two CPU processes of one thread, and on one with the same share or the same whole batch."""
+    speeds: dict[tuple[int, int], list[float]] = {(2, 512): [], (1, 256): [], (1, 512): []}
     for _ in range(rounds):
-        for count, found in speeds.items():
+        for (count, batch_size), found in speeds.items():
             with tempfile.TemporaryDirectory() as out:
-                launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={count}"]
-                flags = f"--config tiny32 --steps {steps} --batch_size 512 --device_batch_size 256 --threads 1"
-                flags += " --log_every 5"
+                launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+                flags = f"--config tiny32 --steps {steps} --batch_size {batch_size} --device_batch_size 256"
+                flags += " --threads 1 --log_every 5"
                 command = [*launcher, "-m", "maekit", "mae", *flags.split(), "--data", str(thumbnails), "--out", out]
                 subprocess.run(command, check=True, capture_output=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
                 found += [record["images_per_s"] for record in RunFolder(Path(out)).metrics()[1:]]
-    medians = {count: statistics.median(found) for count, found in speeds.items()}
-    show_table(
-        ["processes", "images/s", "ratio"], [(n, f"{s:,.0f}", f"{s / medians[1]:.2f}x") for n, s in medians.items()]
-    )
+    medians = {setup: statistics.median(found) for setup, found in speeds.items()}
+    rows = [(*setup, f"{speed:,.0f}", f"{medians[2, 512] / speed:.2f}x") for setup, speed in medians.items()]
+    show_table(["processes", "global batch", "images/s", "first / this"], rows)
