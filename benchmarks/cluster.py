@@ -61,18 +61,18 @@ def checkpoint(rounds: int = 4, threads: int | None = None) -> None:
     )
 
 
-def processes(thumbnails: Path, steps: int = 40, rounds: int = 2) -> None:
-    """Time `mae/tiny32` on two CPU processes of one thread, and on one with the same share or the same whole batch."""
-    speeds: dict[tuple[int, int], list[float]] = {(2, 512): [], (1, 256): [], (1, 512): []}
+def processes(thumbnails: Path, batch: int = 2048, steps: int = 8, rounds: int = 2) -> None:
+    """Time `mae/tiny32` on two CPU processes of one thread, and on one, with the same global batch."""
+    speeds: dict[tuple[int, int], list[float]] = {(2, batch): [], (1, batch): []}
     for _ in range(rounds):
         for (count, batch_size), found in speeds.items():
             with tempfile.TemporaryDirectory() as out:
                 launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
                 flags = f"--config tiny32 --steps {steps} --batch_size {batch_size} --device_batch_size 256"
-                flags += " --threads 1 --log_every 5"
+                flags += " --threads 1 --log_every 1 --compile false"
                 command = [*launcher, "-m", "maekit", "mae", *flags.split(), "--data", str(thumbnails), "--out", out]
                 subprocess.run(command, check=True, capture_output=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
                 found += [record["images_per_s"] for record in RunFolder(Path(out)).metrics()[1:]]
     medians = {setup: statistics.median(found) for setup, found in speeds.items()}
-    rows = [(*setup, f"{speed:,.0f}", f"{medians[2, 512] / speed:.2f}x") for setup, speed in medians.items()]
+    rows = [(*setup, f"{speed:,.0f}", f"{medians[2, batch] / speed:.2f}x") for setup, speed in medians.items()]
     show_table(["processes", "global batch", "images/s", "first / this"], rows)

@@ -20,6 +20,10 @@ class Stopped(MaekitError):
         self.exit_code = 128 + signal_number
 
 
+class DamagedFile(MaekitError):
+    """A file of weights cannot be trusted."""
+
+
 class UnreadableImage(MaekitError):
     """One image cannot be used. The message is the reason, and whoever catches it knows the file."""
 

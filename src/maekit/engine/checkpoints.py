@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_map_with_path
 
-from maekit.checkpoint_file import FORMAT_VERSION, VERSION_KEY, is_whole
+from maekit.checkpoint_file import is_whole, write_checkpoint
 from maekit.console import say
 from maekit.errors import MaekitError, require
 from maekit.files import atomic
@@ -38,7 +38,7 @@ class Checkpoints:
 
     def save(self, step: int, state: dict[str, Any]) -> None:
         self.wait()
-        snapshot = tree_map_with_path(self._copy, {**state, VERSION_KEY: FORMAT_VERSION})
+        snapshot = tree_map_with_path(self._copy, state)
         self._writing = self._writer.submit(self._write, self.folder / f"step-{step:09}.pt", snapshot)
 
     def wait(self) -> None:
@@ -61,7 +61,7 @@ class Checkpoints:
     def _write(self, file: Path, snapshot: dict[str, Any]) -> None:
         try:
             with atomic(file) as scratch:
-                torch.save(snapshot, scratch)
+                write_checkpoint(snapshot, scratch)
         except (OSError, RuntimeError):  # torch reports a failed write as a RuntimeError
             raise MaekitError(
                 f"Could not write {file}: is the disk full? Earlier checkpoints are intact, so free some space and "

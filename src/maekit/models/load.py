@@ -12,7 +12,7 @@ import timm
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from maekit.checkpoint_file import VERSION_KEY, is_whole, read_tensors
+from maekit.checkpoint_file import VERSION_KEY, read_tensors
 from maekit.errors import MaekitError, first_line, require
 from maekit.models.folder import CARD, CONFIG, DECODER, PICKLED_WEIGHTS, PREPROCESSOR, WEIGHTS, read_timm_folder
 from maekit.models.foreign import read_official, read_transformers
@@ -73,7 +73,6 @@ def _read_file(file: Path) -> Model:
     stored = load_file(file) if file.suffix == ".safetensors" else read_tensors(file)
     if VERSION_KEY not in stored:
         return read_official(stored, file)
-    require(is_whole(file), f"The checkpoint {file} is damaged. Use an earlier one.")
     return _from_checkpoint(stored, str(file))
 
 

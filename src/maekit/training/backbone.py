@@ -9,6 +9,7 @@ import timm
 import torch
 from timm.layers import to_2tuple
 
+from maekit.checkpoint_file import tensor_bytes
 from maekit.data.source import Source
 from maekit.errors import MaekitError, require
 from maekit.models.adapt import transfer
@@ -72,5 +73,5 @@ def suits_tiny32(config: TrainConfig, source: Source) -> bool:
 def weights_checksum(network: Any) -> str:
     crc = 0
     for tensor in network.state_dict().values():
-        crc = zlib.crc32(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy(), crc)
+        crc = zlib.crc32(tensor_bytes(tensor), crc)
     return f"{crc:08x}"
