@@ -58,7 +58,7 @@ def open_table(table: Path, options: SourceOptions, *, whole_folder: bool = Fals
         path = str(row.get(path_field or "") or "").strip().replace("\\", "/")
         require(path, f"{table}, line {line}: the {path_field} cell is empty.")
         path, names = os.path.normpath(path), parse_labels(row.get(label_field or ""), options.label_separator)
-        require("\n" not in "".join((path, *names)), f"{table}, line {line}: a quote is never closed.")
+        require("\n" not in "".join((path, *names)), f"{table}, line {line}: a line break, or a quote never closed.")
         stated_splits[path] = split_name(str(row.get(split_field or "") or "train").strip())
         earlier = labels.setdefault(path, names)
         require(
