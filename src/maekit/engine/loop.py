@@ -145,7 +145,7 @@ class Loop:
         meter.unreadable = {}
         self._require_progress()
         loss = math.nan if record["loss"] is None else record["loss"]
-        self._status = f"loss {loss:.4f}  {record['images_per_s']:,.0f} images/s  data wait {record['data_wait']:.0%}"
+        self._status = f"loss {loss:.4f}  {record['images_per_s']:,.1f} images/s  data wait {record['data_wait']:.0%}"
         if validate:
             metrics = self._validate()
             record |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
