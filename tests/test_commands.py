@@ -1,6 +1,12 @@
+import os
+import pty
 import re
 import shlex
+import subprocess
+import sys
 import zipfile
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,3 +131,17 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     said = succeed(command("python", "-m", "maekit", "demo", "--out", "demo", **where))
     assert float(re.findall(r"distilled student +([\d.]+)", said)[0]) > 85
     assert said.endswith("Report: demo/distill/report.html\n")
+
+
+def test_a_terminal_gets_a_progress_bar_under_the_launcher(tmp_path):
+    ours, theirs = pty.openpty()
+    launcher = [Path(sys.executable).parent / "accelerate", "launch", ROOT / "pretrain" / "mae.py"]
+    environment, shown = os.environ | {"TERM": "xterm", "COLUMNS": "80", "PYTHONUTF8": "1"}, b""
+    flags = ["--steps", "3", "--threads", "1"]
+    with subprocess.Popen([*launcher, *flags], cwd=tmp_path, env=environment, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        with suppress(OSError):  # how a terminal says that its program has gone
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+    os.close(ours)
+    assert process.returncode == 0 and "━" in shown.decode() and "data wait" in shown.decode()

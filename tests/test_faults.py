@@ -219,7 +219,7 @@ def test_a_different_run_never_overwrites(job, tmp_path, capsys):
         train(stage, data, out, **changes, optim={"lr": 0.5})
     with pytest.raises(MaekitError, match="the data was"):
         train(stage, colour_folders(tmp_path / "other", 15), out, **changes)
-    with pytest.raises(MaekitError, match="steps was 2, now 9. To train it further.*--init"):
+    with pytest.raises(MaekitError, match="steps was 2, now 9.*To train it further.*--init"):
         train(stage, data, out, **changes | {"steps": 9})
     train(stage, colour_folders(tmp_path / "copy"), out, **changes, workers=1)
     assert "already finished" in capsys.readouterr().err

@@ -16,7 +16,7 @@ from maekit.engine.update import OptimConfig
 from maekit.models.folder import save_model
 from maekit.models.keys import from_transformers, under
 from maekit.models.load import load_model
-from maekit.models.spec import DISTILLED_DEIT, Model, ModelSpec, build
+from maekit.models.spec import Model, ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss, LinearProbe
 from maekit.objectives.decoders import DecoderConfig
 from maekit.objectives.distillation import Distillation
@@ -27,6 +27,7 @@ from maekit.objectives.simmim import SimMIM
 
 VIT_ARGS = VIT["backbone_args"] | {"patch_size": 4}
 SWIN_ARGS = SWIN["backbone_args"] | {"patch_size": 2, "window_size": 4}
+DISTILLED_DEIT = "deit_tiny_distilled_patch16_224"
 CLASSES = ("a", "b", "c", "d")
 
 

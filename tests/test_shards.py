@@ -87,7 +87,7 @@ def test_an_interrupted_pack_is_refused_and_can_be_finished(colours, tmp_path, m
 def test_packing_never_overwrites_other_files(colours, tmp_path):
     before = contents(pack(colours, tmp_path))
     assert contents(pack(colours, tmp_path)) == before
-    with pytest.raises(MaekitError, match="not empty"):
+    with pytest.raises(MaekitError, match="holds shards of other images"):
         pack(colours, tmp_path, seed=1)
     assert contents(tmp_path) == before
 

@@ -10,11 +10,13 @@ from typing import Self, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 
 T = TypeVar("T")
 _PLAIN_LINE_SECONDS = 10
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+# `accelerate launch` pipes stderr, so under it the terminal can be reached only through stdout.
+_ON_STDOUT = "ACCELERATE_MIXED_PRECISION" in os.environ and sys.stdout.isatty()
+_console = Console(stderr=not _ON_STDOUT, markup=False, highlight=False, emoji=False)
 
 
 def is_first_process() -> bool:
@@ -49,10 +51,10 @@ class Bar:
         self._title, self._total, self._done, self._done_at_start = title, total, done, done
         self._started = self._last_line = time.monotonic()
         self._hidden, self._live = hidden, _console.is_terminal and is_first_process() and not hidden
-        columns = (BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.fields[note]}", markup=False))
-        self._progress = Progress(
-            title, *columns, TimeRemainingColumn(), console=_console, refresh_per_second=2, redirect_stdout=False
-        )
+        # The note gives way on a narrow terminal.
+        note = TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+        columns = (title, BarColumn(bar_width=10), MofNCompleteColumn(), TimeRemainingColumn(), note)
+        self._progress = Progress(*columns, console=_console, refresh_per_second=2, redirect_stdout=False, expand=True)
         self._task = self._progress.add_task(title, total=total, completed=done, note="")
 
     def __enter__(self) -> Self:

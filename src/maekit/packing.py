@@ -57,6 +57,8 @@ def run(config: ShardConfig) -> Path:
                     open_split()  # raises if a shard has since gone missing or changed
                 say(f"{out} already holds these shards.")
             else:
+                differs = f"{out} holds shards of other images, or with another --max_side, --shard_size or --seed."
+                require(not (out / MANIFEST).exists(), f"{differs} Choose a new --out.")
                 _pack(config, sources, empty_folder(config.out), origin)
     except Timeout:
         raise MaekitError(f"Another process is packing into {out}. Wait for it, or choose a new --out.") from None

@@ -66,7 +66,10 @@ class Stage(Generic[P, R]):
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
         recipes = ", ".join(recipe_names(self.name))
         parser = ArgumentParser(
-            prog=f"maekit {self.name}", epilog=recipes and f"Recipes: {recipes}.", exit_on_error=False
+            prog=f"maekit {self.name}",
+            usage="%(prog)s [FLAGS]",
+            epilog=recipes and f"Recipes: {recipes}.",
+            exit_on_error=False,
         )
         parser.add_class_arguments(self.config_type)  # type: ignore[arg-type]
         return parser

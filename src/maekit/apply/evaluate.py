@@ -51,6 +51,8 @@ def show(config: EvaluateConfig, metrics: Metrics) -> None:
         ("count", str(metrics.count)),
         ("unreadable", str(len(metrics.unreadable))),
     ]
+    if is_first_process():
+        print()
     show_table(["overall", ""], totals)
 
 

@@ -90,8 +90,12 @@ class RunFolder:
     def _refuse_differences(self, before: dict[str, Any], now: dict[str, Any]) -> None:
         # A setting that one side lacks came or went with a release, and is no difference between the runs.
         changed = [name for name in now if name in before and before[name] != now[name]]
-        differences = "; ".join(f"{name} was {before[name]}, now {now[name]}" for name in changed[:4])
-        advice = "Choose a new --out."
+        differences = "; ".join(f"{name} was {_shown(before[name])}, now {_shown(now[name])}" for name in changed[:4])
+        advice = "To start afresh, choose a new --out or delete that one."
         if self.model.exists() and {"epochs", "steps"} & set(changed):
-            advice = f"To train it further on a new schedule, use --init {self.path} and a new --out."
+            advice += f" To train it further on a new schedule, use --init {self.path} and a new --out."
         require(not changed, f"{self.path} holds a different run: {differences}. {advice}")
+
+
+def _shown(value: object) -> object:
+    return "unset" if value is None else value

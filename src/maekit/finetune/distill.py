@@ -19,7 +19,7 @@ from maekit.finetune.comparison import compare
 from maekit.finetune.teacher import Teacher
 from maekit.finetune.teacher_cache import CacheConfig, open_cache
 from maekit.models.load import load_classifier
-from maekit.models.spec import DISTILLED_DEIT, ModelSpec, build, vit_architecture, vit_shape
+from maekit.models.spec import ModelSpec, build, distilled_architecture, vit_architecture, vit_shape
 from maekit.objectives.distillation import Distillation, TeacherLoss
 from maekit.report.page import Findings
 from maekit.stage import Stage
@@ -91,7 +91,7 @@ def run(config: DistillConfig) -> RunFolder:
 
     def conclude(_: RunFolder) -> Findings:
         if cache:
-            say(f"The cache gave {cache.hits:,} of {cache.hits + cache.misses:,} batches of teacher outputs.")
+            say(f"The teacher ran on {cache.misses:,} batches, and the cache gave {cache.hits:,}.")
         student, shown = Inference(model, runtime), val or streams[-1].source
         metrics = validator.measure(model.network) if validator else None
         table = compare(teacher, student, shown, metrics)
@@ -148,7 +148,9 @@ def _student(spec: ModelSpec) -> ModelSpec:
         return spec
     with torch.device("meta"):
         _, shape = vit_architecture(*vit_shape(build(spec)))
-    return replace(spec, architecture=DISTILLED_DEIT, args=spec.args_without_pooling | shape)
+    return replace(
+        spec, architecture=distilled_architecture(shape["embed_dim"]), args=spec.args_without_pooling | shape
+    )
 
 
 def _streams(config: DistillConfig, train: Source | None, unlabelled: Source | None) -> list[Stream]:

@@ -14,12 +14,12 @@ from maekit.errors import require
 from maekit.models.folder import PREPROCESSOR
 from maekit.models.keys import VIT_SHAPE, Weights, from_transformers, split_qkv, under
 from maekit.models.spec import (
-    DISTILLED_DEIT,
     VIT_SIZES,
     Model,
     ModelSpec,
     Pretraining,
     build,
+    distilled_architecture,
     load_strictly,
     unnamed_classes,
     vit_architecture,
@@ -53,7 +53,7 @@ def read_transformers(folder: Path, config: dict[str, Any], stored: Weights, ori
     head = weights.get("head.weight", weights.get("head.fc.weight", ()))
     names = config.get("id2label", {})
     spec = ModelSpec(
-        DISTILLED_DEIT if kind == "deit" else architecture,
+        distilled_architecture(args["embed_dim"]) if kind == "deit" else architecture,
         to_2tuple(config["image_size"]),
         args,
         classes=tuple(names.get(str(index), f"LABEL_{index}") for index in range(len(head))),
@@ -111,7 +111,7 @@ def read_official(stored: dict[str, Any], file: Path) -> Model:
     # Of the released files with a decoder, only the `mae_visualize` ones predict raw pixels.
     normalised = getattr(stored.get("args"), "norm_pix_loss", "visualize" not in file.name)
     spec = ModelSpec(
-        DISTILLED_DEIT if "dist_token" in weights else architecture,
+        distilled_architecture(args["embed_dim"]) if "dist_token" in weights else architecture,
         (side, side),
         args,
         classes=unnamed_classes(len(weights.get("head.weight", ()))),
@@ -137,7 +137,7 @@ def _assemble(spec: ModelSpec, weights: Weights, origin: str) -> Model:
     decoder = under("decoder.", weights) if spec.pretraining else {}
     encoder = {name: tensor for name, tensor in weights.items() if not (decoder and name.startswith("decoder."))}
     network = build(spec, weight_init="skip")
-    if spec.architecture == DISTILLED_DEIT and spec.classes and "head_dist.weight" not in encoder:
+    if spec.is_distilled and spec.classes and "head_dist.weight" not in encoder:
         # `DeiTForImageClassification` reads the class token alone. Averaged with a zero head, a doubled one does too.
         for part in ("weight", "bias"):
             encoder[f"head_dist.{part}"] = encoder[f"head.{part}"] * 0

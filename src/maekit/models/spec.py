@@ -14,7 +14,6 @@ from maekit.errors import MaekitError, first_line, require, some
 
 # Width to: name, depth, heads.
 VIT_SIZES = {192: ("tiny", 12, 3), 384: ("small", 12, 6), 768: ("base", 12, 12), 1024: ("large", 24, 16)}
-DISTILLED_DEIT = "deit_base_distilled_patch16_224"
 
 
 class Pretraining(TypedDict):
@@ -55,6 +54,10 @@ class ModelSpec:
     def is_plain_vit(self) -> bool:
         """A ViT as the original paper has it: no registers, layer scale or distillation token."""
         return bool(re.fullmatch(r"(vit|deit)_(tiny|small|base|large|huge)_patch\d+_\d+", self.architecture))
+
+    @property
+    def is_distilled(self) -> bool:
+        return bool(re.fullmatch(r"deit_\w+_distilled_patch16_\d+", self.architecture))
 
     @property
     def is_swin(self) -> bool:
@@ -108,6 +111,11 @@ def vit_architecture(width: int, depth: int, heads: int, patch: int, hidden: int
         "patch_size": patch,
         "mlp_ratio": hidden / width,
     }
+
+
+def distilled_architecture(width: int) -> str:
+    size = "tiny" if width <= 192 else "small" if width <= 384 else "base"
+    return f"deit_{size}_distilled_patch16_224"
 
 
 def vit_shape(vit: Any) -> tuple[int, int, int, int, int]:

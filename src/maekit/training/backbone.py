@@ -14,7 +14,7 @@ from maekit.data.source import Source
 from maekit.errors import MaekitError, require
 from maekit.models.adapt import transfer
 from maekit.models.load import load_model
-from maekit.models.spec import DISTILLED_DEIT, Model, ModelSpec, build, require_architecture
+from maekit.models.spec import Model, ModelSpec, build, require_architecture
 from maekit.training.config import SMALL_SIDE, TrainConfig, has_small_images
 
 
@@ -35,7 +35,7 @@ def starting_model(
     # timm's Swins drop paths unless told not to, and some CNNs do not know the argument.
     args: dict[str, Any] = {"drop_path_rate": config.drop_path} if config.drop_path or spec.is_swin else {}
     if config.early_sizes:
-        require(spec.is_plain_vit or spec.architecture == DISTILLED_DEIT, "--early_sizes is for ViT and DeiT.")
+        require(spec.is_plain_vit or spec.is_distilled, "--early_sizes is for ViT and DeiT.")
         args["dynamic_img_size"] = True
     model = Model(spec, build(spec, **args))
     return StartingModel(model, init, transfer(init, model, str(config.init), keep_head=keep_head) if init else [])

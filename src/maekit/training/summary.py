@@ -10,10 +10,11 @@ def summarise(
     config: TrainConfig, runtime: Runtime, plan: Plan, schedule: Schedule, parts: list[slice], compiled: bool
 ) -> dict[str, str]:
     model, spec = plan.start.model, plan.start.model.spec
-    classes = f", {len(spec.classes):,} classes{', multi-label' if spec.multi_label else ''}" if spec.classes else ""
+    classes = f"{len(spec.classes):,}{', multi-label' if spec.multi_label else ''}" if spec.classes else ""
     overrides = ", ".join(f"{name} {value}" for name, value in spec.args.items())
     lines = {
-        "data": "; ".join(f"{s.source.name}, {s.source.count:,} images" for s in plan.streams) + classes,
+        "data": "; ".join(f"{s.source.name}, {s.source.count:,} images" for s in plan.streams),
+        "classes": classes,
         "validation": plan.val and f"{plan.val.name}, {plan.val.count:,} images",
         "model": f"{spec.architecture}{f' ({overrides})' if overrides else ''}, "
         f"{model.parameter_count / 1e6:.1f} M parameters, {spec.image_size[0]} x {spec.image_size[1]} px",
