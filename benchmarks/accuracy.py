@@ -103,9 +103,9 @@ def _distill(task: Task) -> None:
 
 def _cache(task: Task) -> None:
     """A student whose training step costs under a third of the teacher's forward pass."""
-    _live_and_cached(
-        task, "small_student", ("soft",), epochs=4, backbone_args={"embed_dim": 96, "depth": 3, "num_heads": 3}
-    )
+    shape = {"embed_dim": 96, "depth": 3, "num_heads": 3}
+    for epochs in (3, 4):
+        _live_and_cached(task, f"small_student_{epochs}", ("soft",), epochs=epochs, backbone_args=shape)
 
 
 def _backbones(task: Task) -> None:
