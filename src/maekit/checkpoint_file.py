@@ -17,7 +17,7 @@ _CHECKSUM_KEY = "checksum"
 
 def write_checkpoint(state: dict[str, Any], file: Path) -> None:
     state = {**state, VERSION_KEY: FORMAT_VERSION}
-    # torch's own checksums take most of the time of a save, and it never checks them.
+    # torch never checks its own checksums, so computing them beside ours is wasted.
     with serialization_config.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
         torch.save({**state, _CHECKSUM_KEY: _checksum(state)}, file)
 

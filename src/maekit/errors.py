@@ -33,6 +33,12 @@ def require(condition: object, message: str) -> None:
         raise MaekitError(message)
 
 
+def require_positive(settings: object, *names: str) -> None:
+    """Unset ones pass."""
+    for name in names:
+        require((value := getattr(settings, name)) is None or value > 0, f"--{name} must be positive.")
+
+
 def some(names: Iterable[object], limit: int = 5) -> str:
     """Name the first few of many, for a message."""
     listed = list(names)

@@ -14,7 +14,7 @@ from maekit.data.packer import Packer
 from maekit.data.parallel import parallel_map
 from maekit.data.source import Census, Labels, Source, SourceOptions, natural_order
 from maekit.data.unreadable import Unreadable
-from maekit.errors import MaekitError, require
+from maekit.errors import MaekitError, require, require_positive
 from maekit.files import cache_folder, digest, empty_folder, remove_partials, write_json
 from maekit.stage import Stage
 
@@ -38,8 +38,7 @@ class ShardConfig:
     source: SourceOptions = field(default_factory=SourceOptions)
 
     def __post_init__(self) -> None:
-        for name in ("max_side", "shard_size"):
-            require((value := getattr(self, name)) is None or value > 0, f"--{name} must be positive.")
+        require_positive(self, "max_side", "shard_size")
         require(self.seed >= 0, "--seed cannot be negative.")
 
 

@@ -17,7 +17,7 @@ from maekit.data.unreadable import Unreadable
 from maekit.data.views import CentreView
 from maekit.engine.devices import DeviceConfig, Runtime, start_runtime
 from maekit.engine.failures import explained_failures
-from maekit.errors import require
+from maekit.errors import require, require_positive
 from maekit.models.spec import Model
 
 Pooling = Literal["model", "mean"]
@@ -37,7 +37,7 @@ class ApplyConfig(DeviceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("batch_size")
+        require_positive(self, "batch_size")
 
 
 class Inference:

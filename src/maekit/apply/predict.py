@@ -12,7 +12,7 @@ from maekit.console import say
 from maekit.data.discover import open_everything
 from maekit.data.source import Source
 from maekit.data.tables import as_text_cell
-from maekit.errors import require
+from maekit.errors import require, require_positive
 from maekit.files import atomic, output_file
 from maekit.models.load import load_classifier
 from maekit.stage import Stage
@@ -33,7 +33,7 @@ class PredictConfig(ApplyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("top_k")
+        require_positive(self, "top_k")
         require(self.threshold is None or 0 <= self.threshold <= 1, "--threshold must be from 0 to 1.")
 
 

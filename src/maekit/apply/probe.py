@@ -16,7 +16,7 @@ from maekit.console import show_table, track
 from maekit.data.discover import open_labelled
 from maekit.data.labels import class_ids
 from maekit.data.source import Source
-from maekit.errors import require
+from maekit.errors import require, require_positive
 from maekit.files import cache_folder
 from maekit.models.load import load_model
 from maekit.stage import Stage
@@ -41,7 +41,7 @@ class ProbeConfig(ApplyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("neighbours", "l2")
+        require_positive(self, "neighbours", "l2")
 
 
 @dataclass(frozen=True)

@@ -164,13 +164,17 @@ class Part(Shard):
         self.whole.prefetch()
 
 
+def a_few_files(shard: Shard, count: int) -> Iterator[bytes]:
+    """Up to `count` samples from end to end, less any that cannot be read."""
+    contents = shard.open()
+    for index in range(0, shard.count, shard.count // count + 1):
+        with suppress(UnreadableImage):
+            yield contents.read(index)
+
+
 def spot_check(shard: Shard) -> int:
     """A checksum of a few samples. It tells apart sets whose files have the same names and sizes."""
-    contents, crc = shard.open(), 0
-    for index in range(0, shard.count, shard.count // 8 + 1):
-        with suppress(UnreadableImage):
-            crc = zlib.crc32(contents.read(index), crc)
-    return crc
+    return zlib.crc32(b"".join(a_few_files(shard, 8)))
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:

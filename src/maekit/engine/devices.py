@@ -20,7 +20,7 @@ from accelerate.utils import broadcast_object_list, gather_object
 from joblib import cpu_count
 from torch import nn
 
-from maekit.errors import MaekitError, require
+from maekit.errors import MaekitError, require, require_positive
 
 T = TypeVar("T")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -41,11 +41,7 @@ class DeviceConfig:
 
     def __post_init__(self) -> None:
         require(self.workers is None or self.workers >= 0, "--workers cannot be negative.")
-        self.require_positive("threads")
-
-    def require_positive(self, *names: str) -> None:
-        for name in names:
-            require((value := getattr(self, name)) is None or value > 0, f"--{name} must be positive.")
+        require_positive(self, "threads")
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from maekit.engine.meter import Meter
 from maekit.engine.requests import Requests
 from maekit.engine.run_folder import RunFolder
 from maekit.engine.update import OptimConfig, Schedule
-from maekit.errors import MaekitError, Stopped, require
+from maekit.errors import MaekitError, Stopped, require, require_positive
 
 _MOST_SKIPPED_IN_A_ROW = 20  # fp16 needs up to 16 to find its loss scale
 
@@ -46,7 +46,7 @@ class LoopConfig(DeviceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("log_every", "save_every", "save_minutes", "keep_checkpoints")
+        require_positive(self, "log_every", "save_every", "save_minutes", "keep_checkpoints")
         require(self.seed >= 0, "--seed cannot be negative.")
         require(self.ema is None or 0 < self.ema < 1, "--ema must be between 0 and 1, or null for none.")
 

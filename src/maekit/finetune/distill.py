@@ -14,7 +14,7 @@ from maekit.data.source import Source
 from maekit.data.stream import Stream
 from maekit.engine.devices import start_runtime
 from maekit.engine.run_folder import RunFolder
-from maekit.errors import MaekitError, require
+from maekit.errors import MaekitError, require, require_positive
 from maekit.finetune.comparison import compare
 from maekit.finetune.teacher import Teacher
 from maekit.finetune.teacher_cache import CacheConfig, open_cache
@@ -50,7 +50,7 @@ class DistillConfig(supervised.SupervisedConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("temperature")
+        require_positive(self, "temperature")
         require(0 < self.unlabeled_share < 1, "--unlabeled_share must be between 0 and 1.")
         require(0 <= self.alpha <= 1, "--alpha must be from 0 to 1.")
 

@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
-from maekit.data.discover import open_source
 from maekit.engine.devices import start_runtime
 from maekit.engine.run_folder import RunFolder
 from maekit.errors import require
@@ -13,7 +12,6 @@ from maekit.objectives.decoders import DecoderConfig
 from maekit.objectives.mae import initialise_encoder
 from maekit.stage import Stage
 from maekit.training.backbone import starting_model
-from maekit.training.config import has_small_images
 from maekit.training.masked import PretrainConfig, open_unlabelled, pretrain, with_decoder_of_init
 
 _RECIPES_BY_COUNT = ((20_000, "few_images"), (500_000, "vit_small_fast"))
@@ -29,15 +27,8 @@ class MaeConfig(PretrainConfig):
     """With the cross-attention decoder, the share of all patches to predict. By default every hidden one."""
     decoder: DecoderConfig = field(default_factory=DecoderConfig)
 
-    def default_recipe(self) -> str:
-        if self.data is None:
-            return "digits"
-        if self.init:
-            return "continued"
-        source = open_source(self.data, self.source)
-        if has_small_images(source):
-            return "tiny32"
-        return next((recipe for most, recipe in _RECIPES_BY_COUNT if source.count < most), "vit_base")
+    def recipe_for_photos(self, count: int) -> str:
+        return next((recipe for most, recipe in _RECIPES_BY_COUNT if count < most), "vit_base")
 
 
 def run(config: MaeConfig) -> RunFolder:

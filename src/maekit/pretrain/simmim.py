@@ -3,14 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from maekit.data.discover import open_source
 from maekit.engine.devices import start_runtime
 from maekit.engine.run_folder import RunFolder
 from maekit.errors import require
 from maekit.models.spec import Model, ModelSpec
 from maekit.stage import Stage
 from maekit.training.backbone import starting_model
-from maekit.training.config import has_small_images
 from maekit.training.masked import PretrainConfig, open_unlabelled, pretrain, with_decoder_of_init
 
 _FEW_IMAGES = 100_000
@@ -23,15 +21,8 @@ class SimMIMConfig(PretrainConfig):
     mask_ratio: float = 0.6
     """The share of each image that is hidden."""
 
-    def default_recipe(self) -> str:
-        if self.data is None:
-            return "digits"
-        if self.init:
-            return "continued"
-        source = open_source(self.data, self.source)
-        if has_small_images(source):
-            return "tiny32"
-        return "few_images" if source.count < _FEW_IMAGES else "swin_tiny"
+    def recipe_for_photos(self, count: int) -> str:
+        return "few_images" if count < _FEW_IMAGES else "swin_tiny"
 
 
 def run(config: SimMIMConfig) -> RunFolder:

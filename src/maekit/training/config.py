@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from maekit.data.decode import read_header
-from maekit.data.source import Source, SourceOptions
+from maekit.data.source import Source, SourceOptions, a_few_files
 from maekit.data.views import CropConfig
 from maekit.engine.loop import LoopConfig
-from maekit.errors import UnreadableImage, require
+from maekit.errors import UnreadableImage, require, require_positive
 
 SMALL_SIDE = 64  # pixels; images up to this size count as thumbnails
 _LARGEST_SIDE = 4096
@@ -58,8 +58,8 @@ class TrainConfig(LoopConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("patch_size", "window_size", "epochs", "steps", "batch_size")
-        self.require_positive("device_batch_size", "validate_every")
+        require_positive(self, "patch_size", "window_size", "epochs", "steps", "batch_size")
+        require_positive(self, "device_batch_size", "validate_every")
         require(0 <= self.drop_path < 1, "--drop_path must be at least 0 and below 1.")
         sides = self.image_size if isinstance(self.image_size, tuple) else (self.image_size,)
         require(
@@ -70,8 +70,8 @@ class TrainConfig(LoopConfig):
 
 def has_small_images(source: Source) -> bool:
     """Whether the source's first images are thumbnails, which the `tiny32` recipes suit."""
-    contents, sides = source.shards[0].open(), []
-    for index in range(0, len(contents.paths), len(contents.paths) // 16 + 1):
+    sides = []
+    for data in a_few_files(source.shards[0], 16):
         with suppress(UnreadableImage):
-            sides.append(max(read_header(contents.read(index)).size))
+            sides.append(max(read_header(data).size))
     return bool(sides) and sorted(sides)[len(sides) // 2] <= SMALL_SIDE

@@ -1,5 +1,6 @@
 """What MAE and SimMIM share as stages."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,7 +21,7 @@ from maekit.errors import require
 from maekit.files import atomic
 from maekit.report.page import Findings
 from maekit.training.backbone import StartingModel
-from maekit.training.config import TrainConfig
+from maekit.training.config import TrainConfig, has_small_images
 from maekit.training.findings import attention_picture
 from maekit.training.fit import fit
 from maekit.training.plan import Plan, fitted_batch_size
@@ -29,7 +30,7 @@ _RECONSTRUCTIONS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainConfig(TrainConfig):
+class PretrainConfig(TrainConfig, ABC):
     mask_ratio: float = 0.75
     """The share of each image that is hidden."""
 
@@ -37,6 +38,17 @@ class PretrainConfig(TrainConfig):
         super().__post_init__()
         require(0 < self.mask_ratio < 1, "--mask_ratio must be between 0 and 1.")
         require(self.ema is None, "--ema is for classifiers. In pretraining, the decoder would not match the average.")
+
+    def default_recipe(self) -> str:
+        if self.data is None:
+            return "digits"
+        if self.init:
+            return "continued"
+        source = open_source(self.data, self.source)
+        return "tiny32" if has_small_images(source) else self.recipe_for_photos(source.count)
+
+    @abstractmethod
+    def recipe_for_photos(self, count: int) -> str: ...
 
 
 def open_unlabelled(config: TrainConfig) -> tuple[Source, Source | None]:
