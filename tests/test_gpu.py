@@ -45,6 +45,16 @@ def test_a_step_never_waits_for_the_gpu(stage, changes, colours, tmp_path, monke
     assert len(losses(train(stage, colours, tmp_path, precision="auto", **changes))) == 6
 
 
+@pytest.mark.parametrize("speed_up", ["nvjpeg", "copy_stream", "graphs"])
+@pytest.mark.parametrize("stage", ["mae", "classify"])
+def test_gpu_speed_ups_leave_the_losses_as_they_are(stage, speed_up, colours, tmp_path):
+    plain, quick = (
+        train(stage, colours, tmp_path / str(on), compile=speed_up == "graphs", gpu={speed_up: on})
+        for on in (False, True)
+    )
+    assert losses(quick) == pytest.approx(losses(plain), rel=0.05)
+
+
 def test_inference(trained, colours):
     assert maekit.evaluate(model=trained("vit"), data=colours).top1 == 100
     assert maekit.probe(model=trained("vit"), data=colours).linear_top1 == 100

@@ -13,7 +13,7 @@ from samples import colour_folders, encoded, jpeg, listing, noisy, read_csv, tra
 import maekit
 from maekit import MaekitError
 from maekit.data.decode import Picture
-from maekit.data.views import CROP_DRAWS, CentreView, CropConfig, random_view
+from maekit.data.views import CROP_DRAWS, CentreView, CropConfig, random_crop
 from maekit.errors import UnreadableImage
 
 RED = Image.new("RGB", (64, 48), (220, 40, 40))
@@ -78,7 +78,7 @@ def test_the_picture_is_what_a_viewer_shows(name):
     picture = Picture(data)
     assert (picture.width, picture.height) == shown.size
     assert gap(picture.pixels(), shown) < 3
-    whole = random_view(picture, (12, 16), CropConfig(1.0, 1.0, False), [0.5] * CROP_DRAWS)
+    whole = random_crop(picture, (12, 16), CropConfig(1.0, 1.0, False), [0.5] * CROP_DRAWS).view(picture, (12, 16))
     assert gap(whole, shown.resize((16, 12))) < 5
 
 
@@ -144,7 +144,11 @@ def test_the_centre_view_is_timms(shape, size, squash):
 def test_slivers_give_views_of_the_right_size(shape):
     picture = Picture(encoded(Image.new("RGB", shape, "red")))
     assert CentreView((16, 16), 0.875, False, "bicubic")(picture).shape == (16, 16, 3)
-    assert random_view(picture, (16, 16), CropConfig(), [0.99] * CROP_DRAWS).shape == (16, 16, 3)
+    assert random_crop(picture, (16, 16), CropConfig(), [0.99] * CROP_DRAWS).view(picture, (16, 16)).shape == (
+        16,
+        16,
+        3,
+    )
 
 
 def png_that_claims(side):

@@ -73,6 +73,17 @@ def test_max_side_shrinks_only_larger_images(tmp_path):
     assert packed["small.png"][1] == PNG
 
 
+def test_quality_saves_images_again_only_where_that_makes_them_smaller(tmp_path):
+    image = noisy((90, 120, 150), 0, (120, 80))
+    files = {"fine.jpg": encoded(image, quality=100), "coarse.jpg": encoded(image, quality=30)}
+    images = write_files(tmp_path / "images", files)
+    packed = listing(pack(images, tmp_path / "shards", quality=80))
+    assert packed["fine.jpg"][1] == encoded(Image.open(images / "fine.jpg").convert("RGB"), quality=80)
+    assert packed["coarse.jpg"][1] == files["coarse.jpg"]
+    with pytest.raises(MaekitError, match="--quality"):
+        pack(images, tmp_path / "shards")
+
+
 def test_an_interrupted_pack_is_refused_and_can_be_finished(colours, tmp_path, monkeypatch):
     write = Packer.__call__
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

@@ -1,6 +1,6 @@
 """What the loader hands to the loop, and the loop to an objective."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -20,13 +20,16 @@ class Batch:
     step: int = 0  # the step whose views these are
     first_row: int = 0  # where this part starts in the global batch
     teacher_logits: Tensor | None = None
+    undecoded: Callable[[Tensor], None] | None = None  # fills the rows of `images` that were left for the device
 
     def __len__(self) -> int:
         return len(self.images)
 
     def to(self, device: torch.device) -> Self:
         images, targets = (part.to(device, non_blocking=True) for part in (self.images, self.targets))
-        return replace(self, images=images, targets=targets)
+        if self.undecoded:
+            self.undecoded(images)
+        return replace(self, images=images, targets=targets, undecoded=None)
 
     def pin_memory(self) -> Self:
         return replace(self, images=self.images.pin_memory(), targets=self.targets.pin_memory())

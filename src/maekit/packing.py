@@ -10,7 +10,7 @@ from maekit.console import Bar, say
 from maekit.data.discover import open_splits
 from maekit.data.location import Location
 from maekit.data.manifest import MANIFEST, UNFINISHED, ListedSplit, manifest_json, packed_from
-from maekit.data.packer import Packer
+from maekit.data.packer import Encoding, Packer
 from maekit.data.parallel import parallel_map
 from maekit.data.source import Census, Labels, Source, SourceOptions, natural_order
 from maekit.data.unreadable import Unreadable
@@ -29,6 +29,8 @@ class ShardConfig:
     """A new or empty folder."""
     max_side: int | None = None
     """Shrink larger images to this many pixels on their longer side, as JPEG. Otherwise bytes are kept as they are."""
+    quality: int | None = None
+    """Save each image as a JPEG of this quality, 1 to 100, where that makes it smaller. Fewer bytes decode sooner."""
     shard_size: int | None = None
     """The most images in a shard. By default about 200 MB of them, and at most 10,000."""
     seed: int = 0
@@ -39,6 +41,7 @@ class ShardConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "max_side", "shard_size")
+        require(self.quality is None or 1 <= self.quality <= 100, "--quality must be from 1 to 100.")
         require(self.seed >= 0, "--seed cannot be negative.")
 
 
@@ -47,6 +50,7 @@ def run(config: ShardConfig) -> Path:
     sources = {split: open_split() for split, open_split in open_splits(config.data, config.source).items()}
     fingerprints = {split: source.fingerprint for split, source in sources.items()}
     origin = digest(fingerprints, config.max_side, config.shard_size, config.seed)
+    origin = digest(origin, config.quality) if config.quality else origin
     try:
         with FileLock(cache_folder("locks") / digest(out.resolve()), timeout=0):
             if (out / UNFINISHED).exists():
@@ -56,8 +60,11 @@ def run(config: ShardConfig) -> Path:
                     open_split()  # raises if a shard has since gone missing or changed
                 say(f"{out} already holds these shards.")
             else:
-                differs = f"{out} holds shards of other images, or with another --max_side, --shard_size or --seed."
-                require(not (out / MANIFEST).exists(), f"{differs} Choose a new --out.")
+                require(
+                    not (out / MANIFEST).exists(),
+                    f"{out} holds shards of other images, or with another --max_side, --quality, --shard_size or "
+                    "--seed. Choose a new --out.",
+                )
                 _pack(config, sources, empty_folder(config.out), origin)
     except Timeout:
         raise MaekitError(f"Another process is packing into {out}. Wait for it, or choose a new --out.") from None
@@ -82,12 +89,13 @@ def _pack(config: ShardConfig, sources: dict[str, Source], out: Path, origin: st
     class_ids = {name: index for index, name in enumerate(classes)}
     total = sum(source.count for source in sources.values())
     unreadable, splits = Unreadable(total, config.max_unreadable), {}
+    encoding = Encoding(config.max_side, config.quality)
 
     out.mkdir(parents=True, exist_ok=True)
     (out / UNFINISHED).touch()
     with Bar("shard", total) as bar:
         for split, source in sources.items():
-            packer = Packer(source, split, out, class_ids, config.seed, config.max_side, config.shard_size)
+            packer = Packer(source, split, out, class_ids, config.seed, encoding, config.shard_size)
             shards, labels = [], list[Labels]()
             for written in parallel_map(packer, range(packer.shard_count), config.workers):
                 unreadable.add(written.unreadable)

@@ -39,9 +39,11 @@ def read_header(data: bytes) -> Image.Image:
 class Picture:
     """Knows its upright size first, so that a JPEG can be decoded at no more resolution than a crop needs."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data, self._image = data, read_header(data)
+    def __init__(self, data: bytes, reused: bool = False) -> None:
+        """A `reused` picture is decoded to its last row, and keeps its pixels for the next view."""
+        self.data, self._image, self._reused = data, read_header(data), reused
         self._pixels: np.ndarray | None = None
+        self._by_shrink: dict[int, np.ndarray] = {}
         if self._image.format in ("JPEG", "MPO") and self._image.mode in ("RGB", "L"):
             self._turn = _UPRIGHT.get(_orientation(self._image))
             width, height = self._image.size
@@ -50,18 +52,30 @@ class Picture:
             self._pixels = _decode_with_pillow(self._image)
             self.height, self.width = self._pixels.shape[:2]
 
+    @property
+    def is_plain_jpeg(self) -> bool:
+        """Upright, in ordinary colours, and not cut short."""
+        return self._pixels is None and self._turn is None and self.data.endswith(_END_OF_JPEG)
+
     def pixels(self, spare: float = 1.0, rows: int | None = None) -> np.ndarray:
         """(H, W, 3) uint8. It may be up to `spare` times smaller each way, and may end after the top `rows`."""
         if self._pixels is not None:
             return self._pixels
         shrink = 2 ** min(3, int(math.log2(max(1.0, spare))))
-        data, (width, height) = self._data, self._image.size
-        if rows and rows + _ROW_MARGIN < height and self._turn is None and data.endswith(_END_OF_JPEG):
+        if not self._reused:
+            return self._decode(shrink, rows)
+        if shrink not in self._by_shrink:
+            self._by_shrink[shrink] = self._decode(shrink, None)
+        return self._by_shrink[shrink]
+
+    def _decode(self, shrink: int, rows: int | None) -> np.ndarray:
+        data, (width, height) = self.data, self._image.size
+        if rows and rows + _ROW_MARGIN < height and self.is_plain_jpeg:
             height = rows + _ROW_MARGIN
             data = _with_height(data, height)
         smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
         try:
-            pixels = simplejpeg.decode_jpeg(data, strict=data is self._data, **smallest)
+            pixels = simplejpeg.decode_jpeg(data, strict=data is self.data, **smallest)
         except ValueError:  # it objects to flaws that viewers pass over; Pillow still refuses a cut file
             return _decode_with_pillow(self._image)
         if self._turn is None:

@@ -1,8 +1,9 @@
 """Whole uint8 batches. A training batch is a function of (seed, step)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,17 @@ from torch import Tensor
 from maekit.batch import Batch, Batches, Size
 from maekit.chance import purpose, uniform
 from maekit.data.decode import Picture
+from maekit.data.device_decode import UndecodedRows, Wanted, suits_device
 from maekit.data.order import Recent, generator
 from maekit.data.source import Contents, Labels, Source
 from maekit.data.stream import Stream
-from maekit.data.views import CROP_DRAWS, CentreView, CropConfig, random_view
+from maekit.data.views import CROP_DRAWS, CentreView, CropConfig, random_crop
 from maekit.data.workers import build_in_workers
 from maekit.errors import MaekitError, UnreadableImage, some
 
 _CROP = purpose("crop")
 _STAND_IN_TRIES = 50
+Sample = tuple[int, int]  # a shard, and an index in it
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class TrainingBatches:
     seed: int
     early_sizes: Sequence[tuple[int, Size]] = ()  # (the step it ends at, size), for progressive resolution
     replayed_steps: int | None = None  # only this many different batches, repeated in changing order
+    decode_on_device: bool = False
 
     def load(self, steps: range, parts: Sequence[slice], workers: int, pin: bool = False) -> Batches:
         """For each step, one batch per slice of the global batch's rows."""
@@ -45,19 +49,28 @@ class TrainingBatches:
         draws = iter(uniform(seeds, CROP_DRAWS, _CROP).tolist())
         builder, first = _BatchBuilder(len(seeds), size, self.class_count), 0
         for stream in self.streams:
-            for shard, index in stream.samples(step, slice(max(0, rows.start - first), max(0, rows.stop - first))):
-                self._add(builder, stream, shard, index, size, next(draws))
+            pictures = Recent(partial(_picture, stream), 2)  # repeats come two images at a time
+            for sample in stream.samples(step, slice(max(0, rows.start - first), max(0, rows.stop - first))):
+                self._add(builder, stream, pictures, sample, next(draws))
             first += stream.rows
         return builder.batch(seeds, step=step, first_row=rows.start)
 
-    def _add(self, builder: "_BatchBuilder", stream: Stream, shard: int, index: int, size: Size, draws: Any) -> None:
+    def _add(
+        self, builder: "_BatchBuilder", stream: Stream, pictures: Recent[Sample, Picture], sample: Sample, draws: Any
+    ) -> None:
         """The next readable image stands in for a bad one, so that shapes and step counts never change."""
+        shard, index = sample
         for _ in range(_STAND_IN_TRIES):
             contents = stream.contents[shard]
-            if builder.add(
-                contents, index, lambda picture: random_view(picture, size, self.crop, draws), stream.class_ids
-            ):
-                return
+            try:
+                picture = pictures[shard, index]
+                crop = random_crop(picture, builder.size, self.crop, draws)
+                if self.decode_on_device and suits_device(picture):
+                    builder.undecoded[picture.data].append(Wanted(len(builder.paths), contents.paths[index], crop))
+                    return builder.add(contents, index, None, stream.class_ids)
+                return builder.add(contents, index, crop.view(picture, builder.size), stream.class_ids)
+            except UnreadableImage as error:
+                builder.unreadable[contents.paths[index]] = str(error)
             index += 1
             if index == len(contents.paths):
                 shard, index = (shard + 1) % len(stream.source.shards), 0
@@ -76,6 +89,10 @@ class TrainingBatches:
 
     def _replay_order(self, round_number: int) -> np.ndarray:
         return generator(self.seed, "replay", round_number).permutation(self.replayed_steps or 0)
+
+
+def _picture(stream: Stream, sample: Sample) -> Picture:
+    return Picture(stream.contents[sample[0]].read(sample[1]), reused=stream.repeats > 1)
 
 
 class OrderedBatches:
@@ -106,8 +123,12 @@ class OrderedBatches:
         """A sample's seed is its position."""
         builder, kept = _BatchBuilder(len(positions), self.view.size, self.class_count), []
         for position, (shard, index) in zip(positions, self.source.locate(positions), strict=True):
-            if builder.add(self._contents[shard], index, self.view, self.class_ids):
+            contents = self._contents[shard]
+            try:
+                builder.add(contents, index, self.view(Picture(contents.read(index))), self.class_ids)
                 kept.append(position)
+            except UnreadableImage as error:
+                builder.unreadable[contents.paths[index]] = str(error)
         return builder.batch(torch.tensor(kept, dtype=torch.int64))
 
     def _open(self, shard: int) -> Contents:
@@ -119,28 +140,24 @@ class OrderedBatches:
 
 class _BatchBuilder:
     def __init__(self, capacity: int, size: Size, class_count: int) -> None:
-        self.images = torch.empty(capacity, *size, 3, dtype=torch.uint8)
+        self.size, self.images = size, torch.empty(capacity, *size, 3, dtype=torch.uint8)
         self.targets = np.zeros((capacity, class_count), dtype=bool)
         self.paths: list[str] = []
         self.unreadable: dict[str, str] = {}
+        self.undecoded: dict[bytes, list[Wanted]] = defaultdict(list)
 
-    def add(
-        self, contents: Contents, index: int, view: Callable[[Picture], Tensor], class_ids: Mapping[str, int] | None
-    ) -> bool:
+    def add(self, contents: Contents, index: int, view: Tensor | None, class_ids: Mapping[str, int] | None) -> None:
         row = len(self.paths)
-        try:
-            self.images[row] = view(Picture(contents.read(index)))
-        except UnreadableImage as error:
-            self.unreadable[contents.paths[index]] = str(error)
-            return False
+        if view is not None:
+            self.images[row] = view
         labels: Labels = contents.labels[index]
         if class_ids is not None:
             for label in labels:
                 self.targets[row, class_ids[label]] = True
         self.paths.append(contents.paths[index])
-        return True
 
     def batch(self, seeds: Tensor, step: int = 0, first_row: int = 0) -> Batch:
         count = len(self.paths)
         images, targets = self.images[:count].permute(0, 3, 1, 2), torch.from_numpy(self.targets[:count])
-        return Batch(images, targets, seeds, self.paths, self.unreadable, step, first_row)
+        undecoded = UndecodedRows(self.undecoded) if self.undecoded else None
+        return Batch(images, targets, seeds, self.paths, self.unreadable, step, first_row, undecoded=undecoded)

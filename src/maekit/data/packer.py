@@ -27,7 +27,28 @@ _MOST_PER_SHARD = 10_000
 _SIZE_SAMPLES = 64
 _OPEN_SHARDS = 32
 _JPEG_QUALITY = 90
+_LONGEST_JPEG_SIDE = 65_500
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    max_side: int | None
+    quality: int | None
+
+    def __call__(self, data: bytes) -> tuple[str, bytes]:
+        """The member's extension, which tells the true format, and its bytes."""
+        header = read_header(data)
+        unchanged = _EXTENSIONS.get(header.format or "", str(header.format).lower()), data
+        shrink = max(1.0, max(header.size) / (self.max_side or math.inf))
+        if shrink == 1 and (self.quality is None or max(header.size) > _LONGEST_JPEG_SIDE):
+            return unchanged
+        picture, buffer = Picture(data), io.BytesIO()
+        size = (max(1, round(picture.width / shrink)), max(1, round(picture.height / shrink)))
+        image = Image.fromarray(picture.pixels(shrink)).resize(size, Image.Resampling.BICUBIC)
+        # Upright and without EXIF, so it is not rotated again.
+        image.save(buffer, "JPEG", quality=self.quality or _JPEG_QUALITY)
+        return ("jpg", buffer.getvalue()) if shrink > 1 or buffer.tell() < len(data) else unchanged
 
 
 @dataclass(frozen=True)
@@ -47,10 +68,10 @@ class Packer:
         out: Path,
         class_ids: Mapping[str, int],
         seed: int,
-        max_side: int | None,
+        encoding: Encoding,
         per_shard: int | None,
     ) -> None:
-        self.source, self.split, self.out, self.class_ids, self.max_side = source, split, out, class_ids, max_side
+        self.source, self.split, self.out, self.class_ids, self._encoded = source, split, out, class_ids, encoding
         self._contents = Recent(source.open_shard, _OPEN_SHARDS)
         self.order = self._shuffled(np.random.default_rng(seed))
         self.shard_count = math.ceil(source.count / (per_shard or self._fitting_count()))
@@ -98,17 +119,6 @@ class Packer:
             except UnreadableImage:
                 continue
         return int(max(1, min(_MOST_PER_SHARD, _SHARD_BYTES / np.mean(sizes), max(1000, self.source.count / 16))))
-
-    def _encoded(self, data: bytes) -> tuple[str, bytes]:
-        """The member's extension, which tells the true format, and its bytes."""
-        header = read_header(data)
-        if self.max_side is None or max(header.size) <= self.max_side:
-            return _EXTENSIONS.get(header.format or "", str(header.format).lower()), data
-        picture, shrink = Picture(data), max(header.size) / self.max_side
-        size = (max(1, round(picture.width / shrink)), max(1, round(picture.height / shrink)))
-        small, buffer = Image.fromarray(picture.pixels(shrink)).resize(size, Image.Resampling.BICUBIC), io.BytesIO()
-        small.save(buffer, "JPEG", quality=_JPEG_QUALITY)  # upright and without EXIF, so it is not rotated again
-        return "jpg", buffer.getvalue()
 
 
 class TarWriter:

@@ -21,9 +21,12 @@ class Stream:
         lanes: int | None = None,
     ) -> None:
         """Each image fills `repeats` rows of its batch. Without `class_ids`, labels are ignored."""
-        self.source, self.rows, self.class_ids = source, rows, class_ids
+        self.source, self.rows, self.class_ids, self.repeats = source, rows, class_ids, repeats
         self.images_per_step = math.ceil(rows / repeats)
         counts = [shard.count for shard in source.shards]
+        # Two images at a time, as a b a b: an image's rows lie together, to share a decode, and never mix with it.
+        pairs, places = np.divmod(np.arange(rows), 2 * repeats)
+        self._image_of_row = np.minimum(2 * pairs + places % 2, self.images_per_step - 1)
         self.order = Order(counts, seed, lanes or default_lanes(len(counts), source.shuffled))
         self.contents = Recent(source.open_shard, self.order.lanes + 2)
         self._lookahead = self.order.lanes * max(1, int(np.median(counts)) // 2)
@@ -41,7 +44,7 @@ class Stream:
         # Neighbouring rows share lanes, so a machine needs only its share of the shards. Lanes of shards that may
         # hold one class each are paired, as neighbours are also each other's partners in mixup.
         groups = self.order.lane(positions) // (1 if self.source.shuffled else 2)
-        positions = np.resize(positions[np.argsort(groups, kind="stable")], self.rows)[rows]
+        positions = positions[np.argsort(groups, kind="stable")][self._image_of_row[rows]]
         if self._prefetches:
             for shard in self.order.shards(np.concatenate([positions, positions + self._lookahead])):
                 self.source.shards[shard].prefetch()

@@ -35,15 +35,29 @@ class CropConfig:
         require(self.max_aspect >= 1, "--crop.max_aspect must be at least 1.")
 
 
-def random_view(picture: Picture, size: Size, config: CropConfig, draws: Sequence[float]) -> Tensor:
-    """(H, W, 3), chosen by `CROP_DRAWS` uniform numbers."""
+@dataclass(frozen=True)
+class Crop:
+    top: int
+    left: int
+    height: int
+    width: int
+    mirrored: bool
+
+    def view(self, picture: Picture, size: Size) -> Tensor:
+        """(H, W, 3)."""
+        pixels = picture.pixels(min(self.height / size[0], self.width / size[1]), self.top + self.height)
+        scale = pixels.shape[1] / picture.width
+        top, left = int(self.top * scale), int(self.left * scale)
+        height, width = math.ceil(self.height * scale), math.ceil(self.width * scale)
+        view = resize(pixels[top : top + height, left : left + width], size)
+        return view.flip(1) if self.mirrored else view
+
+
+def random_crop(picture: Picture, size: Size, config: CropConfig, draws: Sequence[float]) -> Crop:
+    """Chosen by `CROP_DRAWS` uniform numbers."""
     height, width = _crop_shape(picture, size[1] / size[0], config, draws[3:])
     top, left = int(draws[0] * (picture.height - height + 1)), int(draws[1] * (picture.width - width + 1))
-    pixels = picture.pixels(min(height / size[0], width / size[1]), top + height)
-    scale = pixels.shape[1] / picture.width
-    top, left, height, width = int(top * scale), int(left * scale), math.ceil(height * scale), math.ceil(width * scale)
-    view = resize(pixels[top : top + height, left : left + width], size)
-    return view.flip(1) if config.flip and draws[2] < 0.5 else view
+    return Crop(top, left, height, width, config.flip and draws[2] < 0.5)
 
 
 def _crop_shape(picture: Picture, aspect: float, config: CropConfig, draws: Sequence[float]) -> Size:

@@ -140,7 +140,7 @@ def start_runtime(config: DeviceConfig) -> Runtime:
     if on_gpu:
         torch.backends.cudnn.benchmark = True
     else:
-        _keep_freed_memory()
+        keep_freed_memory()
     device = accelerator.device if on_gpu else torch.device("cpu")
     return Runtime(
         accelerator, device, accelerator.process_index, accelerator.num_processes, local_processes, precision, workers
@@ -176,7 +176,7 @@ def _precision(asked: str, on_gpu: bool) -> str:
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and the next step pays page faults for it again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -25,9 +25,15 @@ class Learner:
     """An objective is a module from a batch to {"loss": ..., ...}, whose `network` is a plain timm model."""
 
     def __init__(
-        self, objective: Any, optim: OptimConfig, runtime: Runtime, ema: float | None = None, compiled: bool = False
+        self,
+        objective: Any,
+        optim: OptimConfig,
+        runtime: Runtime,
+        ema: float | None = None,
+        compiled: bool = False,
+        cuda_graphs: bool = False,
     ) -> None:
-        self.objective, self.runtime = objective, runtime
+        self.objective, self.runtime, self._cuda_graphs = objective, runtime, cuda_graphs
         self.updater = Updater(objective, optim, runtime)
         self.average = ema and ModelEmaV3(objective.network, ema, use_warmup=True, warmup_power=_EMA_WARMUP_POWER)
         self.skipped_in_a_row = torch.zeros((), dtype=torch.int64, device=runtime.device)
@@ -35,7 +41,7 @@ class Learner:
             buffer for name, buffer in objective.named_buffers() if ".running_" in name and buffer.ndim == 1
         ]
         if compiled:
-            compile_blocks(objective)
+            compile_blocks(objective, mode="reduce-overhead" if cuda_graphs else None)
         self._shared = runtime.accelerator.prepare_model(objective) if runtime.world_size > 1 else objective
 
     @property
@@ -45,6 +51,8 @@ class Learner:
 
     def step(self, parts: Iterable[Batch], count: int, batch_size: int, step: int, lr: float) -> dict[str, Tensor]:
         """Learn from `count` parts of a global batch. The mean of the results over processes is that batch's."""
+        if self._cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         means: dict[str, Any] = defaultdict(float)
         statistics = parameters_to_vector(self._statistics) if self._statistics else None
         for number, batch in enumerate(parts, 1):
@@ -88,9 +96,9 @@ def can_compile(runtime: Runtime) -> bool:
     )
 
 
-def compile_blocks(objective: nn.Module) -> None:
+def compile_blocks(objective: nn.Module, **options: Any) -> None:
     """Blocks of one shape share one compiled graph, so this takes seconds where a whole model takes minutes."""
     torch._dynamo.config.recompile_limit = 128
     for module in objective.modules():
         if type(module).__name__.endswith("Block") and hasattr(module, "attn"):
-            module.compile(dynamic=False)
+            module.compile(dynamic=False, **options)

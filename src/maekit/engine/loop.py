@@ -17,6 +17,7 @@ from maekit.batch import Batch, Batches
 from maekit.checkpoint_file import read_tensors
 from maekit.console import Bar, say
 from maekit.engine.checkpoints import Checkpoints
+from maekit.engine.cuda import GpuConfig, mover
 from maekit.engine.devices import DeviceConfig, Runtime
 from maekit.engine.learner import Learner
 from maekit.engine.meter import Meter
@@ -43,6 +44,7 @@ class LoopConfig(DeviceConfig):
     keep_checkpoints: int = 3
     tracker: Literal["tensorboard", "wandb", "mlflow"] | None = None
     """Also send the metrics there."""
+    gpu: GpuConfig = field(default_factory=GpuConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,6 +78,7 @@ class Loop:
         self.checkpoints = Checkpoints(folder.checkpoints, config.keep_checkpoints)
         self.best: dict[str, Any] | None = None  # in every checkpoint, so that pruning cannot lose it
         self.step, self._status = 0, ""
+        self._to_device = mover(runtime.device, config.gpu)
 
     def run(self) -> None:
         """Resume if there is a checkpoint, train to the end, and leave the best weights in the objective's network."""
@@ -123,11 +126,11 @@ class Loop:
         return seconds
 
     def _learn(self, batches: Iterator[Batch], meter: Meter) -> None:
-        job, device = self.job, self.runtime.device
+        job = self.job
         # Only drop path and dropout use torch's generator. Seeding it anew each step leaves no state to save.
         seed = np.random.SeedSequence([self.config.seed, self.step, self.runtime.rank]).generate_state(1)[0]
         (torch.cuda.manual_seed if self.runtime.on_gpu else torch.default_generator.manual_seed)(int(seed))
-        parts = (job.prepare(meter.wait_for(batches).to(device)) for _ in job.parts)
+        parts = (job.prepare(self._to_device(meter.wait_for(batches))) for _ in job.parts)
         values = self.learner.step(parts, len(job.parts), job.schedule.batch_size, self.step, job.schedule(self.step))
         meter.add_step(values, values["grad_norm"].isfinite())
         self.step += 1

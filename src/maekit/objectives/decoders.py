@@ -1,4 +1,4 @@
-"""MAE's two decoders. Both map encoder outputs to the pixels of the wanted patches."""
+"""MAE's two decoders. Both map encoder outputs to predictions for the wanted patches."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,8 @@ class DecoderConfig:
     depth: int = 8
     heads: int = 16
     mlp_ratio: float = 4.0
+    hog: float = 0.0
+    """With `cross`, the share of the loss that comes from predicting oriented gradients. Pixels have the rest."""
 
     def __post_init__(self) -> None:
         require(min(self.width, self.depth, self.heads) > 0, "The decoder's width, depth and heads must be positive.")
@@ -34,6 +36,7 @@ class DecoderConfig:
             self.width % self.heads == 0 and self.width % 4 == 0,
             f"--decoder.width {self.width} must be a multiple of 4 and of --decoder.heads {self.heads}.",
         )
+        require(0 <= self.hog < 1, "--decoder.hog must be at least 0 and below 1.")
 
 
 class Attention(nn.Module):
@@ -79,7 +82,7 @@ class DecoderBlock(nn.Module):
 class Decoder(nn.Module):
     pos_embed: Tensor
 
-    def __init__(self, config: DecoderConfig, context_width: int, grid: Size, pixels: int) -> None:
+    def __init__(self, config: DecoderConfig, context_width: int, grid: Size, outputs: int) -> None:
         super().__init__()
         self.grid = grid
         self.grad_checkpointing = False
@@ -87,7 +90,7 @@ class Decoder(nn.Module):
         self.register_buffer("pos_embed", sincos_table(grid, config.width))
         self.blocks = nn.ModuleList(DecoderBlock(config, context_width) for _ in range(config.depth))
         self.norm = LayerNorm(config.width)
-        self.pred = nn.Linear(config.width, pixels)
+        self.pred = nn.Linear(config.width, outputs)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.grad_checkpointing = enable
@@ -99,8 +102,8 @@ class Decoder(nn.Module):
 class SelfAttentionDecoder(Decoder):
     """The paper's decoder. Attention ignores order, so tokens stay shuffled: class, visible, then hidden."""
 
-    def __init__(self, config: DecoderConfig, encoder_width: int, grid: Size, pixels: int) -> None:
-        super().__init__(config, config.width, grid, pixels)
+    def __init__(self, config: DecoderConfig, encoder_width: int, grid: Size, outputs: int) -> None:
+        super().__init__(config, config.width, grid, outputs)
         self.embed = nn.Linear(encoder_width, config.width)
 
     def forward(self, encoded: list[Tensor], visible: Tensor, wanted: Tensor, grid: Size) -> Tensor:
@@ -116,8 +119,8 @@ class SelfAttentionDecoder(Decoder):
 class CrossAttentionDecoder(Decoder):
     """Only the wanted patches are queries, and each block reads its own mixture of the encoder's blocks."""
 
-    def __init__(self, config: DecoderConfig, encoder_width: int, encoder_depth: int, grid: Size, pixels: int) -> None:
-        super().__init__(config, encoder_width, grid, pixels)
+    def __init__(self, config: DecoderConfig, encoder_width: int, encoder_depth: int, grid: Size, outputs: int) -> None:
+        super().__init__(config, encoder_width, grid, outputs)
         self.mixture = nn.Parameter(torch.randn(config.depth, encoder_depth) * encoder_depth**-0.5)
         self.context_norms = nn.ModuleList(LayerNorm(encoder_width) for _ in range(config.depth))
 

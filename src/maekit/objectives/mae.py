@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from maekit.batch import Batch, Size
 from maekit.errors import require
 from maekit.objectives.decoders import CrossAttentionDecoder, DecoderConfig, SelfAttentionDecoder
+from maekit.objectives.hog import hog_features, hog_width
 from maekit.objectives.patches import MaskedModel, patchify, pick
 from maekit.objectives.positions import sincos_table, table_for
 
@@ -33,8 +34,10 @@ class MaskedAutoencoder(MaskedModel):
             f"--mask_ratio {mask_ratio} must leave some of the {patch_count} patches visible and hide others. "
             "Change it, or use a smaller --patch_size.",
         )
+        self.hog = decoder.hog if decoder.kind == "cross" else 0.0  # the paper's decoder stays as transformers has it
         if decoder.kind == "cross":
-            self.decoder = CrossAttentionDecoder(decoder, network.embed_dim, len(network.blocks), self.grid, pixels)
+            outputs = pixels + (hog_width(self.patch) if self.hog else 0)
+            self.decoder = CrossAttentionDecoder(decoder, network.embed_dim, len(network.blocks), self.grid, outputs)
         else:
             self.decoder = SelfAttentionDecoder(decoder, network.embed_dim, self.grid, pixels)
         network.pos_embed.requires_grad_(False)
@@ -45,13 +48,21 @@ class MaskedAutoencoder(MaskedModel):
         visible, wanted = self.draw_mask(batch, patches.shape[1])
         if self.predict_ratio is not None:
             wanted = wanted[:, : max(1, int(patches.shape[1] * self.predict_ratio))]
-        predicted = self.predict(batch.images, patches, visible, wanted)
-        return {"loss": F.mse_loss(predicted.float(), self.targets(patches, wanted))}
+        decoded, pixels = self.decode(batch.images, patches, visible, wanted).float(), patches.shape[2]
+        loss = F.mse_loss(decoded[..., :pixels], self.targets(patches, wanted))
+        if not self.hog:
+            return {"loss": loss}
+        hog_loss = F.mse_loss(decoded[..., pixels:], pick(hog_features(batch.images, self.patch), wanted))
+        return {"loss": loss.lerp(hog_loss, self.hog), "pixel_loss": loss, "hog_loss": hog_loss}
 
     def visible_count(self, patch_count: int) -> int:
         return max(1, int(patch_count * (1 - self.mask_ratio)))
 
     def predict(self, images: Tensor, patches: Tensor, visible: Tensor, wanted: Tensor) -> Tensor:
+        return self.decode(images, patches, visible, wanted)[..., : patches.shape[2]]
+
+    def decode(self, images: Tensor, patches: Tensor, visible: Tensor, wanted: Tensor) -> Tensor:
+        """For each wanted patch, its pixels and then any oriented gradients."""
         grid = (images.shape[2] // self.patch[0], images.shape[3] // self.patch[1])
         return self.decoder(self.encode(patches, visible, grid), visible, wanted, grid)
 

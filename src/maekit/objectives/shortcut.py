@@ -1,7 +1,9 @@
-"""A ViT whose head reads only its prefix tokens need not compute the other tokens in its last block."""
+"""ViT blocks that leave out work whose result is never used: unread tokens, and dropped paths."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from timm.models.vision_transformer import Attention, Block
 from torch import Tensor, nn
@@ -40,3 +42,24 @@ def skip_unread_tokens(network: Any) -> None:
     plain = plain and attention.gate is None and not attention.attn_drop.p and attention.qkv.bias is not None
     if plain and attention.attn_dim == network.embed_dim:
         last.__class__, last.prefix = PrefixBlock, network.num_prefix_tokens
+
+
+class SkippingBlock(Block):
+    """Stochastic depth (Huang et al., 2016) that drops a fixed number of images, so that shapes stay static."""
+
+    def forward(self, tokens: Tensor, **options: object) -> Tensor:
+        if not self.training:
+            return super().forward(tokens, **options)
+        tokens = self._add_to_some(tokens, lambda kept: self.ls1(self.attn(self.norm1(kept), **options)))
+        return self._add_to_some(tokens, lambda kept: self.ls2(self.mlp(self.norm2(kept))))
+
+    def _add_to_some(self, tokens: Tensor, path: Callable[[Tensor], Tensor]) -> Tensor:
+        count = max(1, round(len(tokens) * (1 - self.drop_path1.drop_prob)))
+        rows = torch.rand(len(tokens), device=tokens.device).argsort()[:count]
+        return tokens.index_add(0, rows, path(tokens.index_select(0, rows)).to(tokens.dtype), alpha=len(tokens) / count)
+
+
+def skip_dropped_paths(network: nn.Module) -> None:
+    for block in network.modules():
+        if type(block) is Block and hasattr(block.drop_path1, "drop_prob"):
+            block.__class__ = SkippingBlock

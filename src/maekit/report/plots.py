@@ -10,7 +10,7 @@ from PIL import Image
 Records = Sequence[dict[str, Any]]
 
 _PANELS = {
-    "Loss": ("loss", "val_loss", "label_loss", "teacher_loss"),
+    "Loss": ("loss", "val_loss", "label_loss", "teacher_loss", "pixel_loss", "hog_loss"),
     "Validation, %": ("top1", "top5", "mean_average_precision"),
     "Learning rate": ("lr",),
     "Images per second": ("images_per_s",),

@@ -36,6 +36,8 @@ class TrainConfig(LoopConfig):
     window_size: int | None = None
     """Swin's attention window."""
     drop_path: float = 0.0
+    skip_dropped_paths: bool = False
+    """In a ViT, drop a fixed share of each batch from each path, and do not compute it."""
     epochs: float | None = None
     steps: int | None = None
     """The length of the run in optimiser steps, instead of epochs."""

@@ -27,6 +27,7 @@ from maekit.errors import MaekitError, require
 from maekit.files import write_text
 from maekit.models.folder import save_model
 from maekit.models.spec import Model
+from maekit.objectives.shortcut import skip_dropped_paths
 from maekit.report.page import Findings, render
 from maekit.report.plots import thinned
 from maekit.training.config import TrainConfig
@@ -41,7 +42,8 @@ _WORTH_COMPILING = {"cpu": 2e11, "cuda": 2e13}
 
 def fit(config: TrainConfig, runtime: Runtime, plan: Plan) -> RunFolder:
     folder = RunFolder(Path(config.out or f"runs/{plan.stage}").expanduser())
-    schedule, batches = _schedule(config, plan)
+    schedule, batches = _schedule(config, plan, nvjpeg := runtime.on_gpu and config.gpu.nvjpeg)
+    require(not nvjpeg or find_spec("torchcodec"), "--gpu.nvjpeg needs `pip install torchcodec`.")
     require(not config.tracker or find_spec(config.tracker), f"--tracker needs `pip install {config.tracker}`.")
     with ExitStack() as stack, explained_failures("Lower --device_batch_size, or add --activation_checkpointing."):
         runtime.on_first(lambda: stack.enter_context(folder.locked()))
@@ -51,12 +53,17 @@ def fit(config: TrainConfig, runtime: Runtime, plan: Plan) -> RunFolder:
 
         spec, objective = plan.start.model.spec, plan.objective.to(runtime.device).train()
         runtime.tune(objective, training=True)
+        if config.skip_dropped_paths:
+            skip_dropped_paths(objective.network)
         if config.activation_checkpointing:
             _recompute_activations(objective)
         blank = partial(Batch.blank, size=spec.image_size, classes=len(spec.classes), device=runtime.device)
         most = config.device_batch_size or fitting_batch(objective, blank, runtime)
         parts = split_rows(schedule.batch_size, runtime.rank, runtime.world_size, most)
         compiled = _should_compile(config, runtime, plan, schedule)
+        graphs = runtime.on_gpu and config.gpu.graphs
+        # A replay would overwrite the gradients that earlier parts left.
+        require(not graphs or (compiled and len(parts) == 1), "--gpu.graphs needs --compile, and no accumulation.")
         summary = summarise(config, runtime, plan, schedule, parts, compiled)
         for name, text in summary.items():
             say(f"{name:10} {text}")
@@ -74,7 +81,8 @@ def fit(config: TrainConfig, runtime: Runtime, plan: Plan) -> RunFolder:
             validate_every=config.validate_every or by_default,
         )
         stack.enter_context(runtime.tracking(config.tracker, folder.path, shareable_settings(config)))
-        loop = Loop(job, Learner(objective, config.optim, runtime, config.ema, compiled), config, runtime, folder)
+        learner = Learner(objective, config.optim, runtime, config.ema, compiled, graphs)
+        loop = Loop(job, learner, config, runtime, folder)
         loop.run()
         unreadable.summarise()
         if loop.best:
@@ -86,7 +94,7 @@ def fit(config: TrainConfig, runtime: Runtime, plan: Plan) -> RunFolder:
     return folder
 
 
-def _schedule(config: TrainConfig, plan: Plan) -> tuple[Schedule, TrainingBatches]:
+def _schedule(config: TrainConfig, plan: Plan, nvjpeg: bool) -> tuple[Schedule, TrainingBatches]:
     first, spec = plan.streams[0], plan.start.model.spec
     per_epoch = plan.steps_per_epoch or first.source.count / first.rows
     require(config.steps or config.epochs, "Give the length of the run, with --epochs or --steps.")
@@ -95,12 +103,10 @@ def _schedule(config: TrainConfig, plan: Plan) -> tuple[Schedule, TrainingBatche
     early = [
         (steps * n // phases, _scaled(spec.image_size, height, plan)) for n, height in enumerate(config.early_sizes, 1)
     ]
-    return (
-        Schedule(config.optim, sum(stream.rows for stream in plan.streams), steps, per_epoch),
-        TrainingBatches(
-            plan.streams, spec.image_size, config.crop, len(spec.classes), config.seed, early, plan.replayed_steps
-        ),
+    batches = TrainingBatches(
+        plan.streams, spec.image_size, config.crop, len(spec.classes), config.seed, early, plan.replayed_steps, nvjpeg
     )
+    return Schedule(config.optim, sum(stream.rows for stream in plan.streams), steps, per_epoch), batches
 
 
 def _scaled(full: Size, height: int, plan: Plan) -> Size:

@@ -16,6 +16,7 @@ from maekit.training.plan import Plan
 _FREE_TO_CHANGE = {
     *("config", "out", "precision", "workers", "threads", "device_batch_size", "activation_checkpointing", "compile"),
     *("log_every", "save_every", "save_minutes", "keep_checkpoints", "tracker", "max_unreadable", "source.cache_gb"),
+    *("gpu.nvjpeg", "gpu.copy_stream", "gpu.graphs"),
 }
 # These are compared by content, so data and weights may move.
 _LOCATIONS = {"data", "val", "init", "teacher", "unlabeled", "source.class_names", "cache.folder"}

@@ -17,7 +17,7 @@ from maekit.data.stream import Stream
 from maekit.engine.devices import Runtime
 from maekit.engine.loop import Validation
 from maekit.engine.run_folder import RunFolder
-from maekit.errors import require
+from maekit.errors import require, require_positive
 from maekit.files import atomic
 from maekit.report.page import Findings
 from maekit.training.backbone import StartingModel
@@ -33,10 +33,13 @@ _RECONSTRUCTIONS = 8
 class PretrainConfig(TrainConfig, ABC):
     mask_ratio: float = 0.75
     """The share of each image that is hidden."""
+    repeats: int = 1
+    """How many crops of each image a batch holds. They share one decode, which helps where the loader is the limit."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.mask_ratio < 1, "--mask_ratio must be between 0 and 1.")
+        require_positive(self, "repeats")
         require(self.ema is None, "--ema is for classifiers. In pretraining, the decoder would not match the average.")
 
     def default_recipe(self) -> str:
@@ -73,7 +76,8 @@ def pretrain(
 ) -> RunFolder:
     (train, val), model = sources, start.model
     objective = masked_model(model, predict_ratio=predict_ratio)
-    stream = Stream(train, fitted_batch_size(config, train.count), config.seed, lanes=config.source.open_shards)
+    rows = fitted_batch_size(config, train.count)
+    stream = Stream(train, rows, config.seed, None, config.repeats, config.source.open_shards)
 
     def validate(_: nn.Module) -> Validation:
         """A lower loss does not mean better features, so the last weights are kept whatever it says."""
