@@ -1,31 +1,23 @@
-"""What each stage adds on CIFAR-10 with 5,000 labels. Finished runs are reused, so it can be stopped and started."""
+"""Distillation, backbones and few labels on CIFAR-10. Finished runs are reused, so it can be stopped and started."""
 
-import os
 import statistics
 import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
 import maekit
+from benchmarks.cifar import prepare, seconds
 from maekit.console import show_table
 from maekit.engine.run_folder import RunFolder
 
-Part = Literal["mae", "distill", "cache", "backbones", "few"]
-# Of each class's training images: the first 500 are labelled, and the last 300 choose settings and checkpoints.
-_SUBSETS = {"few": slice(30), "labelled": slice(500), "unlabelled": slice(500, None), "held_out": slice(-300, None)}
+Part = Literal["distill", "cache", "backbones", "few"]
 _RESNET = "timm/resnet18.a1_in1k"
 
 
 class Task:
     def __init__(self, cifar: Path, out: Path) -> None:
         self.cifar, self.out, self.rows = cifar, out, []
-        self.shards = maekit.shard(data=cifar / "train", out=out / "shards")
-        for subset, chosen in _SUBSETS.items():
-            for folder in (cifar / "train").iterdir():
-                if not (copy := out / subset / folder.name).exists():
-                    copy.mkdir(parents=True)
-                    for file in sorted(folder.iterdir())[chosen]:
-                        os.symlink(file.absolute(), copy / file.name)
+        prepare(cifar, out)
 
     def train(self, name: str, stage: Any = maekit.classify, **settings: Any) -> RunFolder:
         shared = {
@@ -39,8 +31,8 @@ class Task:
         self.rows.append((name, run.metrics()[-1]["step"], f"{seconds(run):.0f}", f"{top1:.2f}"))
         return run
 
-    def pretrain(self, stage: Any) -> RunFolder:
-        run = stage(config="tiny32", data=self.shards, out=self.out / stage.name)
+    def pretrain(self, stage: Any, **settings: Any) -> RunFolder:
+        run = stage(config="tiny32", data=self.out / "shards", out=self.out / stage.name, **settings)
         self.rows.append((stage.name, run.metrics()[-1]["step"], f"{seconds(run):.0f}", "-"))
         return run
 
@@ -57,14 +49,10 @@ class Task:
         return round(budget * statistics.median(record["images_per_s"] for record in trial.metrics()) / 128)
 
 
-def seconds(run: RunFolder) -> float:
-    return run.metrics()[-1]["seconds"]
-
-
 def main(
     cifar: Path,
-    out: Path = Path("runs/accuracy"),
-    parts: tuple[Part, ...] = ("mae", "distill", "cache", "backbones", "few"),
+    out: Path = Path("runs/cifar"),
+    parts: tuple[Part, ...] = ("distill", "cache", "backbones", "few"),
 ) -> None:
     """Train the tiny32 recipes and their baselines, and score each on val/.
 
@@ -75,13 +63,8 @@ def main(
     """
     task = Task(cifar, out)
     for part in parts:
-        {"mae": _mae, "distill": _distill, "cache": _cache, "backbones": _backbones, "few": _few}[part](task)
+        {"distill": _distill, "cache": _cache, "backbones": _backbones, "few": _few}[part](task)
     show_table(["run", "steps", "seconds", "top1"], dict.fromkeys(task.rows))
-
-
-def _mae(task: Task) -> None:
-    task.train("vit_scratch")
-    task.train("vit_after_mae", init=task.pretrain(maekit.mae))
 
 
 def _live_and_cached(task: Task, name: str, losses: tuple[str, ...], **settings: Any) -> RunFolder:
@@ -111,6 +94,9 @@ def _cache(task: Task) -> None:
 def _backbones(task: Task) -> None:
     budget, swin = seconds(task.train("vit_scratch")), maekit.simmim.configure({"config": "tiny32"})
     shape = {name: getattr(swin, name) for name in ("backbone", "backbone_args", "patch_size", "window_size")}
+    on_pixels = {"epochs": 12, "crop": {"min_scale": 0.6}, "decoder": {"depth": 2, "hog": 0.0}}  # as long as SimMIM
+    encoder = task.pretrain(maekit.mae, **on_pixels, optim={"lr": 3e-3, "weight_decay": 0.05, "warmup_epochs": 1})
+    task.train("vit_after_mae", init=encoder)
     steps = task.steps_in(budget, "swin", **shape)
     task.train("swin_scratch", steps=steps, **shape)
     task.train("swin_after_simmim", steps=steps, init=task.pretrain(maekit.simmim))

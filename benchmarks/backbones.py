@@ -39,7 +39,7 @@ def main(plot: Path = Path("docs/backbones.png")) -> None:
 
 def _measure(architecture: str, size: int) -> tuple[float, float]:
     objective = Classification(build(ModelSpec(architecture, (size, size), classes=("a", "b"))), LabelLoss())
-    run = training_round(objective, size, _BATCH, 20 if ON_GPU else 1, classes=2, compiled=False)
+    run = training_round(objective, [size], _BATCH, 20 if ON_GPU else 1, classes=2, compiled=False)
     times = []
     for _ in range(3):
         started = time.perf_counter()

@@ -1,21 +1,16 @@
-"""Loading and packing, against webdataset, and starting on very large data sets."""
+"""Packing, against webdataset, and starting on very large data sets."""
 
-import io
 import itertools
 import json
 import os
-import subprocess
-import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import psutil
-import torch
 
 import maekit
-from benchmarks.race import Round, own_process, race
+from benchmarks.race import command_seconds, own_process
 from maekit.console import show_table
 from maekit.data.discover import open_source
 from maekit.data.folders import find_files
@@ -26,7 +21,6 @@ from maekit.data.stream import Stream
 from maekit.data.tar_shard import index_name
 from maekit.data.views import CropConfig
 
-_BATCH, _BATCHES_PER_ROUND = 50, 12
 _SHARD_WRITER_LOOP = """
 import pathlib, random, sys, webdataset
 files = sorted(pathlib.Path(sys.argv[1]).glob("*/*"))
@@ -36,39 +30,6 @@ with webdataset.ShardWriter(sys.argv[2] + "/%06d.tar", maxcount=10000, verbose=0
     for key, file in enumerate(files):
         sink.write({"__key__": f"{key:09}", "jpg": file.read_bytes(), "cls": classes[file.parent.name]})
 """
-
-
-def loader(photos: Path, rounds: int = 5) -> None:
-    """Time 224-pixel random crops from shards on one core, against webdataset, Pillow and torchvision."""
-    with tempfile.TemporaryDirectory() as scratch:
-        shards = maekit.shard(data=str(photos), out=f"{scratch}/shards")
-        contenders = {
-            "maekit": partial(_our_loader, shards),
-            "webdataset, float transforms": partial(_peer_loader, shards, True),
-            "webdataset, left as uint8": partial(_peer_loader, shards, False),
-        }
-        race("loader, one core", contenders, rounds)
-
-
-def _our_loader(shards: Path) -> Round:
-    torch.set_num_threads(1)
-    stream = Stream(open_source(str(shards), SourceOptions()), _BATCH, 0)
-    batches = TrainingBatches([stream], (224, 224), CropConfig(), 0, 0).load(range(10**9), [slice(0, _BATCH)], 0)
-    return lambda: sum(map(len, itertools.islice(batches, _BATCHES_PER_ROUND)))
-
-
-def _peer_loader(shards: Path, floats: bool) -> Round:
-    import webdataset
-    from PIL import Image
-    from torchvision import transforms
-
-    torch.set_num_threads(1)
-    crop = transforms.RandomResizedCrop(224, (0.2, 1), interpolation=transforms.InterpolationMode.BICUBIC)
-    finish = [transforms.ToTensor(), transforms.Normalize(0.45, 0.22)] if floats else [transforms.PILToTensor()]
-    transform = transforms.Compose([crop, transforms.RandomHorizontalFlip(), *finish])
-    samples = webdataset.WebDataset([str(tar) for tar in shards.glob("*.tar")], shardshuffle=False).repeat()
-    images = iter(samples.map(lambda sample: transform(Image.open(io.BytesIO(sample["jpg"])).convert("RGB"))))
-    return lambda: sum(len(torch.stack(list(itertools.islice(images, _BATCH)))) for _ in range(_BATCHES_PER_ROUND))
 
 
 def pack(thumbnails: Path, times: int = 10) -> None:
@@ -83,8 +44,8 @@ def pack(thumbnails: Path, times: int = 10) -> None:
                 os.link(thumbnails / file, tree / file.replace("/", f"/{copy}-"))
             ours, theirs = (tempfile.mkdtemp(dir=scratch) for _ in range(2))
             seconds = (
-                _seconds("-m", "maekit", "shard", "--data", tree, "--out", ours),
-                _seconds("-c", _SHARD_WRITER_LOOP, tree, theirs),
+                command_seconds("-m", "maekit", "shard", "--data", tree, "--out", ours),
+                command_seconds("-c", _SHARD_WRITER_LOOP, tree, theirs),
             )
             rows.append(
                 (
@@ -95,13 +56,6 @@ def pack(thumbnails: Path, times: int = 10) -> None:
                 )
             )
     show_table(["images", "maekit, s", "ShardWriter, s", "ratio"], rows)
-
-
-def _seconds(*arguments: object) -> float:
-    os.sync()
-    started = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
-    return time.perf_counter() - started
 
 
 def manifest(thumbnails: Path) -> None:

@@ -1,7 +1,10 @@
 """Timing contenders in alternation. Each has a process of its own, so they share no settings and no memory."""
 
+import os
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -69,3 +72,11 @@ def _timed_round() -> float:
     if ON_GPU:
         torch.cuda.synchronize()
     return images / (time.perf_counter() - started)
+
+
+def command_seconds(*arguments: object, env: Mapping[str, str] | None = None) -> float:
+    """The time of a whole Python process."""
+    os.sync()
+    started = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True, env=env)
+    return time.perf_counter() - started

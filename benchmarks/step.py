@@ -1,29 +1,35 @@
 """The pretraining step, from a float batch to new weights, against transformers."""
 
+import itertools
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
+import maekit
 from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, race
 from maekit.batch import Batch
 from maekit.engine.devices import DeviceConfig, start_runtime
 from maekit.engine.learner import Learner
 from maekit.engine.update import OptimConfig
 from maekit.models.spec import ModelSpec, build
+from maekit.objectives.classification import Classification, LabelLoss
 from maekit.objectives.decoders import DecoderConfig
 from maekit.objectives.mae import MaskedAutoencoder
+from maekit.objectives.shortcut import skip_dropped_paths
 from maekit.objectives.simmim import SimMIM
 
-Case = Literal["mae_base", "mae_32", "simmim"]
+Case = Literal["mae_base", "mae_base_fast", "mae_32", "simmim"]
 # Image size, then the batch and the steps per round on a CPU and on a GPU.
 _SHAPES = {
     "mae_base": (224, (16, 1), (256, 20)),
+    "mae_base_fast": (224, (32, 1), (256, 5)),
     "mae_32": (32, (256, 6), (2048, 20)),
     "simmim": (192, (16, 2), (128, 20)),
 }
-_SMALL_VIT = {"patch_size": 4, "embed_dim": 128, "depth": 6, "num_heads": 4}
-_SMALL_VIT_MAE = {
+SMALL_VIT = {"patch_size": 4, "embed_dim": 128, "depth": 6, "num_heads": 4}
+SMALL_VIT_MAE = {
     "image_size": 32,
     "patch_size": 4,
     "hidden_size": 128,
@@ -37,13 +43,19 @@ _SMALL_VIT_MAE = {
 }
 
 
-def main(cases: tuple[Case, ...] = ("mae_base", "mae_32", "simmim"), rounds: int = 5) -> None:
-    """Time the MAE and SimMIM steps against transformers' models, on the same mathematics."""
+def main(cases: tuple[Case, ...] = get_args(Case), rounds: int = 5, tuned_only: bool = False) -> None:
+    """Time the MAE and SimMIM steps against transformers' models, on the same mathematics but for `_fast`.
+
+    Args:
+        cases: What to time.
+        rounds: Turns for each contender.
+        tuned_only: Leave out the peer's uncompiled forms.
+    """
     for case in cases:
-        contenders = {"maekit": partial(ours, case)}
+        contenders = {"maekit": fast_schedule if case == "mae_base_fast" else partial(ours, case)}
         if case == "simmim":
             contenders["maekit, swin_tiny_fast (128 px)"] = partial(ours, case, 128)
-        for attention, compiled in (("sdpa", False), ("sdpa", True), ("eager", False), ("eager", True)):
+        for attention, compiled in itertools.product(("sdpa", "eager"), (True,) if tuned_only else (False, True)):
             name = f"transformers, bf16, {attention}" + ", compiled" * compiled
             contenders[name] = partial(peer, case, True, attention, compiled)
         if not ON_GPU and not torch.cpu._is_avx512_bf16_supported():
@@ -51,17 +63,39 @@ def main(cases: tuple[Case, ...] = ("mae_base", "mae_32", "simmim"), rounds: int
         race(case, contenders, rounds)
 
 
-def training_round(objective: Any, size: int, count: int, steps: int, classes: int = 0, compiled: bool = True) -> Round:
+def dropped_paths(rounds: int = 5) -> None:
+    """Time a ViT-B classifier's step at ViT-L's drop path of 0.2, with and without skipping."""
+    race("drop path 0.2", {"skipped": partial(_dropping, True), "computed": partial(_dropping, False)}, rounds)
+
+
+def _dropping(skip: bool) -> Round:
+    vit = build(ModelSpec("vit_base_patch16_224", (224, 224), classes=("a", "b")), drop_path_rate=0.2)
+    objective = Classification(vit, LabelLoss())
+    if skip:
+        skip_dropped_paths(vit)
+    return training_round(objective, [224], *_SHAPES["mae_base"][1 + ON_GPU], classes=2, compiled=False)
+
+
+def training_round(
+    objective: Any,
+    sizes: Sequence[int],
+    count: int,
+    steps: int,
+    classes: int = 0,
+    compiled: bool = True,
+    optim: OptimConfig | None = None,
+) -> Round:
+    """`steps` steps at each image size."""
     runtime = start_runtime(DeviceConfig(workers=0))
     runtime.tune(objective.to(DEVICE), training=True)
-    learner = Learner(objective, OptimConfig(), runtime, compiled=compiled)
+    learner = Learner(objective, optim or OptimConfig(), runtime, compiled=compiled)
     targets = torch.rand(count, classes, device=DEVICE).softmax(dim=1)
-    batch = Batch(torch.randn(count, 3, size, size, device=DEVICE), targets, torch.arange(count))
+    batches = [Batch(torch.randn(count, 3, size, size, device=DEVICE), targets, torch.arange(count)) for size in sizes]
 
     def run() -> int:
-        for step in range(steps):
+        for batch, step in itertools.product(batches, range(steps)):
             learner.step([batch], 1, count, step, 1e-4)
-        return steps * count
+        return len(batches) * steps * count
 
     return run
 
@@ -73,9 +107,18 @@ def ours(case: Case, size: int | None = None) -> Round:
         objective = SimMIM(build(spec, drop_path_rate=0.0))
     else:
         small = case == "mae_32"
-        vit = build(ModelSpec("vit_base_patch16_224", (size, size), _SMALL_VIT if small else {}))
+        vit = build(ModelSpec("vit_base_patch16_224", (size, size), SMALL_VIT if small else {}))
         objective = MaskedAutoencoder(vit, DecoderConfig("self", 128, 2, 4) if small else DecoderConfig())
-    return training_round(objective, size, *_SHAPES[case][1 + ON_GPU])
+    return training_round(objective, [size], *_SHAPES[case][1 + ON_GPU])
+
+
+def fast_schedule() -> Round:
+    """Equal numbers of steps at each size of the shipped recipe."""
+    recipe = maekit.mae.configure({"config": "vit_base_fast"})
+    vit = build(ModelSpec(recipe.backbone, (recipe.image_size,) * 2))
+    objective = MaskedAutoencoder(vit, recipe.decoder, recipe.mask_ratio, True, recipe.predict_ratio)
+    sizes, shape = (*recipe.early_sizes, recipe.image_size), _SHAPES["mae_base_fast"][1 + ON_GPU]
+    return training_round(objective, sizes, *shape, optim=recipe.optim)
 
 
 def peer(case: Case, bf16: bool, attention: str, compiled: bool) -> Round:
@@ -91,7 +134,7 @@ def peer(case: Case, bf16: bool, attention: str, compiled: bool) -> Round:
         squares = torch.rand(count, size // 32, size // 32, device=DEVICE) < 0.6
         inputs["bool_masked_pos"] = squares.repeat_interleave(8, 1).repeat_interleave(8, 2).flatten(1)
     else:
-        shape = _SMALL_VIT_MAE if case == "mae_32" else {}
+        shape = SMALL_VIT_MAE if case == "mae_32" else {}
         config = transformers.ViTMAEConfig(norm_pix_loss=True, attn_implementation=attention, **shape)
         model = transformers.ViTMAEForPreTraining(config)
     model.to(DEVICE).train()

@@ -36,6 +36,11 @@ def test_a_version_1_run_resumes(stored, capsys):
     assert [record["step"] for record in run.metrics()] == [1, 2, 3, 4]
 
 
+def test_a_setting_that_is_newer_than_a_run_cannot_change_it(stored):
+    with pytest.raises(MaekitError, match="skip_dropped_paths was False, now True.*--config run/config.yaml"):
+        maekit.classify(config="run/config.yaml", skip_dropped_paths=True)
+
+
 @pytest.mark.parametrize("file", ["shards/_info.json", "model/config.json", "run/checkpoints/step-000000002.pt"])
 def test_a_newer_version_is_refused(stored, file):
     if file.endswith(".pt"):

@@ -1,8 +1,8 @@
-# ViT-S with CrossMAE's decoder (Fu et al., 2024), which predicts a quarter of the patches, and a batch that suits
-# tens of thousands of images. No accuracy measured: we have no ImageNet result of our own.
-config: vit_small
-decoder: {kind: cross}
-predict_ratio: 0.25
+# vit_base_fast on ViT-S, with a batch that suits tens of thousands of images. Measured: each lever at 32 px on
+# CIFAR-10. Not measured: this recipe's speed or accuracy. We have no ImageNet result of our own.
+config: vit_base_fast
+backbone: vit_small_patch16_224
+decoder: {width: 256, heads: 8}
 epochs: 400
 batch_size: 512
 optim: {warmup_epochs: 20}

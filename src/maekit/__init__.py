@@ -7,6 +7,7 @@ Each command is a function of the same name, with the command's flags as keyword
     print(maekit.evaluate(model=classifier, data="test").top1)
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +49,13 @@ STAGES = {
 def __getattr__(name: str) -> Any:
     if name not in STAGES:
         raise AttributeError(f"module 'maekit' has no attribute {name!r}")
-    return getattr(import_module(f"maekit.{STAGES[name][0]}"), name)
+    collecting = gc.isenabled()
+    gc.disable()  # importing torch makes many objects and little garbage
+    try:
+        return getattr(import_module(f"maekit.{STAGES[name][0]}"), name)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

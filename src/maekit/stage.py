@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,6 +45,7 @@ class Stage(Generic[P, R]):
         return self._resolve(parser, self._parse(parser, parser.parse_object, _plain(settings)))
 
     def main(self, argv: Sequence[str] | None = None) -> None:
+        gc.freeze()  # so that no collection, such as those at exit, visits all that was imported
         try:
             parser = self._parser()
             flags = _with_bare_switches(sys.argv[1:] if argv is None else argv, self.config_type)

@@ -67,11 +67,14 @@ class RunFolder:
                 ) from None
             yield
 
-    def claim(self, identity: dict[str, Any], settings_yaml: str) -> bool:
-        """Start or resume the run that `identity` describes. Returns whether it has already finished."""
-        file, identity = self.path / "run.json", json.loads(json.dumps(identity))
+    def claim(self, identity: dict[str, Any], defaults: dict[str, Any], settings_yaml: str) -> bool:
+        """Start or resume the run that `identity` describes. Returns whether it has already finished.
+
+        A run from before a setting existed had its default.
+        """
+        file, (identity, defaults) = self.path / "run.json", json.loads(json.dumps([identity, defaults]))
         if file.exists() and (self.model.exists() or any(self.checkpoints.glob("step-*"))):
-            self._refuse_differences(json.loads(file.read_text()), identity)
+            self._refuse_differences(defaults | json.loads(file.read_text()), identity)
             if self.model.exists() and self.report.exists():
                 return True
         for folder in (self.path, self.checkpoints):
@@ -88,12 +91,15 @@ class RunFolder:
             require(not taken, f"{self.path} already holds {', '.join(taken)} from elsewhere. Choose a new --out.")
 
     def _refuse_differences(self, before: dict[str, Any], now: dict[str, Any]) -> None:
-        # A setting that one side lacks came or went with a release, and is no difference between the runs.
-        changed = [name for name in now if name in before and before[name] != now[name]]
-        differences = "; ".join(f"{name} was {_shown(before[name])}, now {_shown(now[name])}" for name in changed[:4])
+        changed = [name for name in now if before.get(name) != now[name]]
+        differences = "; ".join(
+            f"{name} was {_shown(before.get(name))}, now {_shown(now[name])}" for name in changed[:4]
+        )
         advice = "To start afresh, choose a new --out or delete that one."
         if self.model.exists() and {"epochs", "steps"} & set(changed):
             advice += f" To train it further on a new schedule, use --init {self.path} and a new --out."
+        elif not self.model.exists():
+            advice += f" To resume it as it was, use --config {self.path / 'config.yaml'}."
         require(not changed, f"{self.path} holds a different run: {differences}. {advice}")
 
 

@@ -47,7 +47,8 @@ def fit(config: TrainConfig, runtime: Runtime, plan: Plan) -> RunFolder:
     require(not config.tracker or find_spec(config.tracker), f"--tracker needs `pip install {config.tracker}`.")
     with ExitStack() as stack, explained_failures("Lower --device_batch_size, or add --activation_checkpointing."):
         runtime.on_first(lambda: stack.enter_context(folder.locked()))
-        if runtime.on_first(lambda: folder.claim(run_identity(config, plan), settings_yaml(config))):
+        defaults = shareable_settings(type(config)())
+        if runtime.on_first(lambda: folder.claim(run_identity(config, plan), defaults, settings_yaml(config))):
             say(f"{folder.path} has already finished. Its model is in {folder.model}.")
             return folder
 

@@ -1,0 +1,82 @@
+"""224-pixel random crops from shards on one core, against webdataset with Pillow. Both read the same shards."""
+
+import io
+import itertools
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import maekit
+from benchmarks.race import Round, race
+from maekit.data.augment import AugmentConfig, Augmenter, Normaliser
+from maekit.data.discover import open_source
+from maekit.data.loader import TrainingBatches
+from maekit.data.source import SourceOptions
+from maekit.data.stream import Stream
+from maekit.data.views import CropConfig
+
+_BATCH, _BATCHES_PER_ROUND = 48, 8
+_PACKINGS = {
+    "as they are": {},
+    "--max_side 500 --quality 90": {"max_side": 500, "quality": 90},
+    "--max_side 320": {"max_side": 320},
+}
+
+
+def main(photos: Path, rounds: int = 5) -> None:
+    """Time the loader on photos as they are, packed smaller, and with heavy augmentation."""
+    with tempfile.TemporaryDirectory() as scratch:
+        packed = {
+            name: maekit.shard(data=photos, out=tempfile.mkdtemp(dir=scratch), **flags)
+            for name, flags in _PACKINGS.items()
+        }
+        for name, shards in packed.items():
+            contenders = {
+                "maekit": partial(ours, shards),
+                "webdataset, float transforms": partial(peer, shards, "floats"),
+                "webdataset, left as uint8": partial(peer, shards, "uint8"),
+            }
+            race(name, contenders, rounds)
+        shards = packed["as they are"]
+        contenders = {
+            "maekit's worker": partial(ours, shards, min_scale=0.08),
+            "maekit's worker, 3 repeats": partial(ours, shards, min_scale=0.08, repeats=3),
+            "maekit, with the device's part on that core too": partial(ours, shards, min_scale=0.08, augmented=True),
+            "webdataset and timm's RandAugment, left as uint8": partial(peer, shards, "heavy"),
+        }
+        race("heavy augmentation", contenders, rounds)
+
+
+def ours(shards: Path, min_scale: float = 0.2, repeats: int = 1, augmented: bool = False) -> Round:
+    torch.set_num_threads(1)
+    stream = Stream(open_source(str(shards), SourceOptions()), _BATCH, 0, repeats=repeats)
+    batches: Any = TrainingBatches([stream], (224, 224), CropConfig(min_scale), 0, 0).load(
+        range(10**9), [slice(0, _BATCH)], 0
+    )
+    if augmented:
+        batches = map(Augmenter(AugmentConfig(2, 9), Normaliser([0.45] * 3, [0.22] * 3, torch.device("cpu"))), batches)
+    return lambda: sum(map(len, itertools.islice(batches, _BATCHES_PER_ROUND)))
+
+
+def peer(shards: Path, kind: str) -> Round:
+    import webdataset
+    from PIL import Image
+    from timm.data import create_transform
+    from torchvision import transforms
+
+    torch.set_num_threads(1)
+    crop = transforms.RandomResizedCrop(224, (0.2, 1), interpolation=transforms.InterpolationMode.BICUBIC)
+    finish = (
+        [transforms.ToTensor(), transforms.Normalize(0.45, 0.22)] if kind == "floats" else [transforms.PILToTensor()]
+    )
+    transform = transforms.Compose([crop, transforms.RandomHorizontalFlip(), *finish])
+    if kind == "heavy":
+        policy = "rand-m9-mstd0.5-inc1"
+        transform = create_transform(224, True, auto_augment=policy, interpolation="bicubic", use_prefetcher=True)
+    samples = webdataset.WebDataset([str(tar) for tar in shards.glob("*.tar")], shardshuffle=False).repeat()
+    images = iter(samples.map(lambda sample: transform(Image.open(io.BytesIO(sample["jpg"])).convert("RGB"))))
+    collate = torch.utils.data.default_collate
+    return lambda: sum(len(collate(list(itertools.islice(images, _BATCH)))) for _ in range(_BATCHES_PER_ROUND))

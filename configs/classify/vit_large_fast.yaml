@@ -1,0 +1,6 @@
+# vit_large with the levers of vit_base_fast; give --init. Measured: each lever at 32 px on CIFAR-10. Not measured:
+# this recipe's speed or accuracy. We have no ImageNet result of our own.
+config: vit_large
+early_sizes: [96, 160, 192]
+skip_dropped_paths: true
+optim: {name: muon}
