@@ -5,17 +5,18 @@ from benchmarks import (
     accuracy,
     backbones,
     cluster,
+    commands,
     data,
     finetune,
+    gpu,
     loader,
     predict,
     step,
     time_to_accuracy,
-    width,
 )
 
 if __name__ == "__main__":
-    commands = {
+    benchmarks = {
         "step": step.main,
         "dropped_paths": step.dropped_paths,
         "loader": loader.main,
@@ -29,6 +30,7 @@ if __name__ == "__main__":
         "accuracy": accuracy.main,
         "ablation": ablation.main,
         "time_to_accuracy": time_to_accuracy.main,
-        "width": width.main,
+        "commands": commands.main,
+        "gpu": gpu.main,
     }
-    auto_cli(commands, as_positional=False, prog="python -m benchmarks")
+    auto_cli(benchmarks, as_positional=False, prog="python -m benchmarks")

@@ -14,7 +14,7 @@ _PIXELS = {"decoder": {"hog": 0.0}}
 # Each row adds one lever to the row above.
 _PRETRAINING = {
     "paper decoder, AdamW": {"decoder": {"kind": "self", "depth": 2}, "predict_ratio": None, **_ADAMW},
-    "cross decoder": {"predict_ratio": None, **_PIXELS, **_ADAMW},
+    "cross decoder of half the depth": {"predict_ratio": None, **_PIXELS, **_ADAMW},
     "partial prediction": {**_PIXELS, **_ADAMW},
     "Muon": _PIXELS,
     "HOG": {},

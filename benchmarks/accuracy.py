@@ -1,12 +1,11 @@
 """Distillation, backbones and few labels on CIFAR-10. Finished runs are reused, so it can be stopped and started."""
 
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
 import maekit
-from benchmarks.cifar import prepare, seconds
+from benchmarks.cifar import prepare, seconds, steps_in
 from maekit.console import show_table
 from maekit.engine.run_folder import RunFolder
 
@@ -37,16 +36,8 @@ class Task:
         return run
 
     def steps_in(self, budget: float, name: str, **settings: Any) -> int:
-        """How many steps of a model fit in a time, from a short trial."""
-        trial = maekit.classify(
-            config="tiny32",
-            data=self.out / "labelled",
-            val_share=0,
-            steps=20,
-            out=self.out / f"{name}_trial",
-            **settings,
-        )
-        return round(budget * statistics.median(record["images_per_s"] for record in trial.metrics()) / 128)
+        labelled = {"config": "tiny32", "data": self.out / "labelled", "val_share": 0}
+        return steps_in(budget, maekit.classify, self.out / name, **labelled, **settings)
 
 
 def main(

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 import maekit
 from benchmarks.cifar import prepare
+from benchmarks.peer_search import Attempt, PeerSearch
 from benchmarks.race import command_seconds, own_process
-from benchmarks.reference import Attempt, Reference
 from maekit.console import say, show_table
 
 Point = tuple[float, float]  # seconds, and top-1 on val/
@@ -28,8 +28,7 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), minutes: float = 40, seeds
     """
     prepare(cifar, out)
     with own_process() as process:  # the peer changes timm's global settings
-        encoder, peer = process.submit(_peer, cifar, out, 60 * minutes).result()
-    best = max(peer, key=lambda attempt: attempt.seconds)
+        best, encoder, peer = process.submit(_peer, cifar, out, 60 * minutes).result()
     fast = [pipeline(out, "tiny32_fast", seed) for seed in range(seeds)]
     ours = {
         "tiny32_fast, mean": (statistics.mean(s for s, _ in fast), statistics.mean(top1 for _, top1 in fast)),
@@ -37,18 +36,18 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), minutes: float = 40, seeds
     }
     rows = {f"peer: {attempt}": (attempt.seconds, top1) for attempt, top1 in peer.items()}
     rows |= {f"tiny32_fast, seed {seed}": point for seed, point in enumerate(fast)} | ours
-    _show("pretraining and fine-tuning", best.seconds, rows)
+    _show("pretraining and fine-tuning", (best.seconds, peer[best]), rows)
     rows = {"timm": (best.finetuning_seconds, peer[best]), "tiny32": finetuned(out, "tiny32", 0, encoder, "peer")}
-    _show("fine-tuning the peer's encoder", best.finetuning_seconds, rows)
+    _show("fine-tuning the peer's encoder", rows["timm"], rows)
     _plot([(attempt.seconds, top1) for attempt, top1 in peer.items()], ours, fast, out / "time_to_accuracy.png")
 
 
-def _peer(cifar: Path, out: Path, seconds: float) -> tuple[Path, dict[Attempt, float]]:
-    """Its final encoder, and the score of its best attempt of each length."""
-    reference = Reference(cifar, out)
-    encoder = reference.encoder(reference.search(seconds))
-    best = {attempt.seconds: attempt for attempt in sorted(reference.tried, key=reference.tried.__getitem__)}
-    return encoder, {best[length]: reference.top1(best[length], "val") for length in sorted(best)}
+def _peer(cifar: Path, out: Path, seconds: float) -> tuple[Attempt, Path, dict[Attempt, float]]:
+    """Its best attempt, that one's encoder, and the score of the best attempt of each length."""
+    peer = PeerSearch(cifar, out)
+    best = peer.search(seconds)
+    by_length = {attempt.seconds: attempt for attempt in sorted(peer.tried, key=peer.tried.__getitem__)}
+    return best, peer.encoder(best), {by_length[n]: peer.top1(by_length[n], "val") for n in sorted(by_length)}
 
 
 def pipeline(out: Path, recipe: str, seed: int) -> Point:
@@ -77,8 +76,11 @@ def _timed(stage: str, recipe: str, seed: int, run: Path, *flags: object) -> flo
     return json.loads(record.read_text())
 
 
-def _show(title: str, peer_seconds: float, points: dict[str, Point]) -> None:
-    rows = [(name, f"{s:.0f}", f"{top1:.2f}", f"{peer_seconds / s:.1f}x") for name, (s, top1) in points.items()]
+def _show(title: str, target: Point, points: dict[str, Point]) -> None:
+    rows = [
+        (name, f"{seconds:.0f}", f"{top1:.2f}", f"{target[0] / seconds:.1f}x" if top1 >= target[1] else "not reached")
+        for name, (seconds, top1) in points.items()
+    ]
     show_table([title, "seconds", "top1", "sooner"], rows)
 
 
@@ -91,7 +93,7 @@ def _plot(peer: list[Point], ours: dict[str, Point], seeds: list[Point], file: P
     axes.plot(*in_minutes(list(ours.values())), "o-", color="C0", label="maekit")
     axes.plot(*in_minutes(seeds), "_", color="C0")
     axes.plot(*in_minutes(peer), "s-", color="C1", label="transformers and timm, tuned")
-    axes.axhline(peer[-1][1], color="C1", linestyle=":", linewidth=1)
+    axes.axhline(max(top1 for _, top1 in peer), color="C1", linestyle=":", linewidth=1)
     for name, (seconds, top1) in ours.items():
         axes.annotate(name.partition(",")[0], (seconds / 60, top1), xytext=(-12, 8), textcoords="offset points")
     axes.set(xlabel="Minutes of pretraining and fine-tuning", ylabel="Top-1 on CIFAR-10, %", xlim=0)

@@ -55,7 +55,7 @@ def test_hog_equals_a_count_made_pixel_by_pixel(patch, index, cell, window, cent
 
 
 def test_a_model_trained_on_hog_rebuilds_pixels_exports_and_continues(colours, tmp_path):
-    run = train("mae", colours, tmp_path / "run", decoder={"kind": "cross", "hog": 0.75})
+    run = train("mae", colours, tmp_path / "run", decoder={"kind": "cross", "hog": 0.75}, augment={"repeats": 2})
     last = run.metrics()[-1]
     assert last["loss"] == pytest.approx(0.25 * last["pixel_loss"] + 0.75 * last["hog_loss"], rel=1e-4)
     assert maekit.reconstruct(model=run, data=colours, out=tmp_path / "rebuilt.png").exists()

@@ -21,6 +21,13 @@ class Wanted:
     crop: Crop
 
 
+def require_device_decoder() -> None:
+    try:
+        from torchcodec.decoders import decode_jpeg  # noqa: F401
+    except ImportError:
+        raise MaekitError("--gpu.nvjpeg needs `pip install 'torchcodec>=1'`.") from None
+
+
 def suits_device(picture: Picture) -> bool:
     return picture.is_plain_jpeg and picture.height * picture.width <= _MOST_PIXELS
 

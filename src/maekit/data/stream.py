@@ -24,7 +24,7 @@ class Stream:
         self.source, self.rows, self.class_ids, self.repeats = source, rows, class_ids, repeats
         self.images_per_step = math.ceil(rows / repeats)
         counts = [shard.count for shard in source.shards]
-        # Two images at a time, as a b a b: an image's rows lie together, to share a decode, and never mix with it.
+        # Two images at a time, as a b a b: an image's rows lie together, to share a decode, but mix with another's.
         pairs, places = np.divmod(np.arange(rows), 2 * repeats)
         self._image_of_row = np.minimum(2 * pairs + places % 2, self.images_per_step - 1)
         self.order = Order(counts, seed, lanes or default_lanes(len(counts), source.shuffled))

@@ -14,7 +14,7 @@ class GpuConfig:
     """Speed-ups for CUDA, which a CPU ignores. They are off until they have been measured on a GPU."""
 
     nvjpeg: bool = False
-    """Decode plain JPEGs on the GPU, for machines with few cores. It needs `pip install torchcodec`."""
+    """Decode plain JPEGs on the GPU, for machines with few cores. It needs the `nvjpeg` extra."""
     copy_stream: bool = False
     """Copy each batch to the GPU while it still computes the last one."""
     graphs: bool = False

@@ -19,6 +19,7 @@ from maekit.engine.devices import Runtime
 from maekit.engine.update import OptimConfig, Updater
 
 _EMA_WARMUP_POWER = 0.75
+_MOST_GRAPHS = 1024  # one for each drop rate, image size and size of part
 
 
 class Learner:
@@ -97,8 +98,8 @@ def can_compile(runtime: Runtime) -> bool:
 
 
 def compile_blocks(objective: nn.Module, **options: Any) -> None:
-    """Blocks of one shape share one compiled graph, so this takes seconds where a whole model takes minutes."""
-    torch._dynamo.config.recompile_limit = 128
+    """Blocks of one shape and drop rate share a graph, so this takes seconds where a whole model takes minutes."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
     for module in objective.modules():
         if type(module).__name__.endswith("Block") and hasattr(module, "attn"):
             module.compile(dynamic=False, **options)

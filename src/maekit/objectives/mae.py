@@ -34,12 +34,11 @@ class MaskedAutoencoder(MaskedModel):
             f"--mask_ratio {mask_ratio} must leave some of the {patch_count} patches visible and hide others. "
             "Change it, or use a smaller --patch_size.",
         )
-        self.hog = decoder.hog if decoder.kind == "cross" else 0.0  # the paper's decoder stays as transformers has it
+        self.hog, outputs = decoder.hog, pixels + (hog_width(self.patch) if decoder.hog else 0)
         if decoder.kind == "cross":
-            outputs = pixels + (hog_width(self.patch) if self.hog else 0)
             self.decoder = CrossAttentionDecoder(decoder, network.embed_dim, len(network.blocks), self.grid, outputs)
         else:
-            self.decoder = SelfAttentionDecoder(decoder, network.embed_dim, self.grid, pixels)
+            self.decoder = SelfAttentionDecoder(decoder, network.embed_dim, self.grid, outputs)
         network.pos_embed.requires_grad_(False)
         initialise_linear_layers(self.decoder)
 

@@ -59,7 +59,9 @@ class SkippingBlock(Block):
         return tokens.index_add(0, rows, path(tokens.index_select(0, rows)).to(tokens.dtype), alpha=len(tokens) / count)
 
 
-def skip_dropped_paths(network: nn.Module) -> None:
-    for block in network.modules():
-        if type(block) is Block and hasattr(block.drop_path1, "drop_prob"):
-            block.__class__ = SkippingBlock
+def skip_dropped_paths(network: nn.Module) -> bool:
+    """Returns whether the network has any block that can."""
+    blocks = [block for block in network.modules() if type(block) is Block and hasattr(block.drop_path1, "drop_prob")]
+    for block in blocks:
+        block.__class__ = SkippingBlock
+    return bool(blocks)

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
+from maekit.console import say
 from maekit.engine.devices import start_runtime
 from maekit.engine.run_folder import RunFolder
 from maekit.errors import require
@@ -55,9 +56,13 @@ def _encoder_spec(config: MaeConfig, spec: ModelSpec, init: Model | None) -> Mod
     require(spec.is_plain_vit, f"MAE needs a plain ViT, such as vit_base_patch16_224, not {spec.architecture}.")
     inherited = init.spec.pretraining if init and init.decoder else None
     normalised = inherited["norm_pix_loss"] if inherited else True
+    decoder = config.decoder
+    if decoder.kind == "self" and decoder.hog:
+        say("The paper's decoder predicts only pixels, as in transformers, so --decoder.hog is left out.")
+        decoder = replace(decoder, hog=0.0)
     settings = Pretraining(
         method="mae",
-        decoder=inherited["decoder"] if inherited else asdict(config.decoder),
+        decoder=inherited["decoder"] if inherited else asdict(decoder),
         mask_ratio=config.mask_ratio,
         norm_pix_loss=normalised if config.norm_pix_loss is None else config.norm_pix_loss,
     )

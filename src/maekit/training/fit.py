@@ -14,6 +14,7 @@ import torch
 
 from maekit.batch import Batch, Size
 from maekit.console import say
+from maekit.data.device_decode import require_device_decoder
 from maekit.data.loader import TrainingBatches
 from maekit.data.unreadable import Unreadable
 from maekit.engine.devices import Runtime
@@ -42,8 +43,10 @@ _WORTH_COMPILING = {"cpu": 2e11, "cuda": 2e13}
 
 def fit(config: TrainConfig, runtime: Runtime, plan: Plan) -> RunFolder:
     folder = RunFolder(Path(config.out or f"runs/{plan.stage}").expanduser())
-    schedule, batches = _schedule(config, plan, nvjpeg := runtime.on_gpu and config.gpu.nvjpeg)
-    require(not nvjpeg or find_spec("torchcodec"), "--gpu.nvjpeg needs `pip install torchcodec`.")
+    nvjpeg = runtime.on_gpu and config.gpu.nvjpeg
+    if nvjpeg:
+        require_device_decoder()
+    schedule, batches = _schedule(config, plan, nvjpeg)
     require(not config.tracker or find_spec(config.tracker), f"--tracker needs `pip install {config.tracker}`.")
     with ExitStack() as stack, explained_failures("Lower --device_batch_size, or add --activation_checkpointing."):
         runtime.on_first(lambda: stack.enter_context(folder.locked()))
@@ -54,13 +57,13 @@ def fit(config: TrainConfig, runtime: Runtime, plan: Plan) -> RunFolder:
 
         spec, objective = plan.start.model.spec, plan.objective.to(runtime.device).train()
         runtime.tune(objective, training=True)
-        if config.skip_dropped_paths:
-            skip_dropped_paths(objective.network)
         if config.activation_checkpointing:
             _recompute_activations(objective)
         blank = partial(Batch.blank, size=spec.image_size, classes=len(spec.classes), device=runtime.device)
         most = config.device_batch_size or fitting_batch(objective, blank, runtime)
         parts = split_rows(schedule.batch_size, runtime.rank, runtime.world_size, most)
+        if config.skip_dropped_paths and not skip_dropped_paths(objective.network):
+            say("--skip_dropped_paths changes nothing here: it is for a ViT with --drop_path.")
         compiled = _should_compile(config, runtime, plan, schedule)
         graphs = runtime.on_gpu and config.gpu.graphs
         # A replay would overwrite the gradients that earlier parts left.

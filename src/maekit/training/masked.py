@@ -1,7 +1,7 @@
 """What MAE and SimMIM share as stages."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from maekit.data.stream import Stream
 from maekit.engine.devices import Runtime
 from maekit.engine.loop import Validation
 from maekit.engine.run_folder import RunFolder
-from maekit.errors import require, require_positive
+from maekit.errors import require
 from maekit.files import atomic
 from maekit.report.page import Findings
 from maekit.training.backbone import StartingModel
@@ -29,17 +29,26 @@ from maekit.training.plan import Plan, fitted_batch_size
 _RECONSTRUCTIONS = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class PretrainConfig(TrainConfig, ABC):
-    mask_ratio: float = 0.75
-    """The share of each image that is hidden."""
+@dataclass(frozen=True)
+class RepeatConfig:
+    """The only augmentation beyond the crop that pretraining uses."""
+
     repeats: int = 1
     """How many crops of each image a batch holds. They share one decode, which helps where the loader is the limit."""
 
     def __post_init__(self) -> None:
+        require(self.repeats >= 1, "--augment.repeats must be at least 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainConfig(TrainConfig, ABC):
+    mask_ratio: float = 0.75
+    """The share of each image that is hidden."""
+    augment: RepeatConfig = field(default_factory=RepeatConfig)
+
+    def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.mask_ratio < 1, "--mask_ratio must be between 0 and 1.")
-        require_positive(self, "repeats")
         require(self.ema is None, "--ema is for classifiers. In pretraining, the decoder would not match the average.")
 
     def default_recipe(self) -> str:
@@ -77,7 +86,7 @@ def pretrain(
     (train, val), model = sources, start.model
     objective = masked_model(model, predict_ratio=predict_ratio)
     rows = fitted_batch_size(config, train.count)
-    stream = Stream(train, rows, config.seed, None, config.repeats, config.source.open_shards)
+    stream = Stream(train, rows, config.seed, repeats=config.augment.repeats, lanes=config.source.open_shards)
 
     def validate(_: nn.Module) -> Validation:
         """A lower loss does not mean better features, so the last weights are kept whatever it says."""

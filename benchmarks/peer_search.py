@@ -39,7 +39,7 @@ class Attempt:
         return replace(self, pretraining_seconds=pretraining, finetuning_seconds=round(seconds) - pretraining)
 
 
-class Reference:
+class PeerSearch:
     def __init__(self, cifar: Path, out: Path) -> None:
         keep_freed_memory()
         self.images, self.out, self.folder = cifar / "train", out, out / "reference"
