@@ -20,7 +20,7 @@ class Task:
 
     def train(self, name: str, stage: Any = maekit.classify, **settings: Any) -> RunFolder:
         shared = {
-            "config": "tiny32",
+            "config": "tiny32_plain" if stage is maekit.classify else "tiny32",
             "data": self.out / "labelled",
             "val": self.out / "held_out",
             "validate_every": 1000,
@@ -36,7 +36,7 @@ class Task:
         return run
 
     def steps_in(self, budget: float, name: str, **settings: Any) -> int:
-        labelled = {"config": "tiny32", "data": self.out / "labelled", "val_share": 0}
+        labelled = {"config": "tiny32_plain", "data": self.out / "labelled", "val_share": 0}
         return steps_in(budget, maekit.classify, self.out / name, **labelled, **settings)
 
 

@@ -53,16 +53,19 @@ class PeerSearch:
         self.paces = json.loads(file.read_text())
 
     def search(self, seconds: float) -> Attempt:
-        """One setting at a time. Augmentation pays only in long runs, so it is judged at full length."""
+        """One setting at a time. Augmentation pays only in long runs, so the two finalists try one each."""
         trial = Attempt(0, 0).split(seconds * _TRIAL_SHARE, 0.75)
         trial = self._best(*(replace(trial, pretraining_lr=lr) for lr in (5e-4, 1.5e-3, 4e-3)))
         trial = self._best(*(trial.split(trial.seconds, share) for share in (0.5, 0.75, 0.9)))
         whole = trial.split(seconds, round(trial.pretraining_seconds / trial.seconds, 2))
         short = replace(whole, finetuning_seconds=round(whole.finetuning_seconds * _TRIAL_SHARE))
         short = self._best(*(replace(short, finetuning_lr=lr) for lr in (5e-4, 1.5e-3, 4e-3)))
-        short = self._best(*(replace(short, layer_decay=decay) for decay in (0.85, 1.0)))
-        whole = replace(short, finetuning_seconds=whole.finetuning_seconds)
-        return self._best(*(replace(whole, augmentation=name) for name in ("randaugment", "heavy")), short)
+        decays = self._ranked(*(replace(short, layer_decay=decay) for decay in (0.7, 0.85, 1.0)))
+        finalists = (
+            replace(attempt, finetuning_seconds=whole.finetuning_seconds, augmentation=name)
+            for attempt, name in zip(decays[:2], ("heavy", "randaugment"), strict=True)
+        )
+        return self._best(*finalists, decays[0])
 
     def encoder(self, attempt: Attempt) -> Path:
         folder = self.folder / f"encoder_{attempt.pretraining_seconds}_{attempt.pretraining_lr}"
@@ -88,10 +91,13 @@ class PeerSearch:
         return json.loads(score.read_text())
 
     def _best(self, *attempts: Attempt) -> Attempt:
+        return self._ranked(*attempts)[0]
+
+    def _ranked(self, *attempts: Attempt) -> list[Attempt]:
         for attempt in attempts:
             self.tried[attempt] = self.top1(attempt, "tuning")
             say(f"{attempt}: {self.tried[attempt]:.2f}")
-        return max(attempts, key=self.tried.__getitem__)
+        return sorted(attempts, key=self.tried.__getitem__, reverse=True)
 
 
 def _pace(steps: Iterator[None]) -> float:

@@ -1,11 +1,6 @@
-# For 32-pixel images: the ViT of mae/tiny32 from scratch, or any model given with --init. Results: docs/performance.md.
-backbone: vit_tiny_patch16_224
-backbone_args: {embed_dim: 128, depth: 6, num_heads: 4}
-image_size: 32
-patch_size: 4
-pool: avg
-crop: {min_scale: 0.6}
-label_smoothing: 0.1
-epochs: 10
-batch_size: 128
-optim: {name: muon, lr: 2.0e-3, warmup_epochs: 1}
+# Fine-tuning on 32-pixel images, after mae/tiny32 or from any --init. Measured on CIFAR-10: docs/performance.md.
+config: tiny32_plain
+crop: {min_scale: 0.7}
+augment: {operations: 2, magnitude: 5}
+epochs: 24
+optim: {lr: 2.5e-3, layer_decay: 0.75, head_scale: 3}

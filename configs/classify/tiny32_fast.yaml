@@ -1,6 +1,6 @@
-# classify/tiny32 on a short schedule with gentle crops, most of it at 20 pixels. For ViTs only.
+# A short fine-tuning for a ViT on 32-pixel images, with gentle crops and most of it at 20 pixels.
 # Measured on CIFAR-10: docs/performance.md.
-config: tiny32
+config: tiny32_plain
 early_sizes: [20, 20, 20, 20]
 crop: {min_scale: 0.8}
 epochs: 10

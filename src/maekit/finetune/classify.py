@@ -33,7 +33,7 @@ class ClassifyConfig(supervised.SupervisedConfig):
     def default_recipe(self) -> str:
         source = open_source(_data(self), self.source)
         if suits_tiny32(self, source):
-            return "tiny32"
+            return "tiny32" if self.init and not self.freeze_backbone else "tiny32_plain"
         if not self.init:
             return "from_scratch"
         return "frozen" if self.freeze_backbone else "few_images" if source.count < _FEW_IMAGES else "many_images"
