@@ -8,24 +8,29 @@ from benchmarks.cifar import prepare, seconds, steps_in
 from maekit.console import show_table
 from maekit.engine.run_folder import RunFolder
 
-_SHARED = {"config": "tiny32_fast", "compile": False}
-_ADAMW = {"optim": {"name": "adamw", "lr": 1.5e-3}}  # the best rate of the reference's search
+_SMALL_FIRST = {"early_sizes": [20, 20, 20, 20]}
+_MUON = {"optim": {"lr": 3e-3, "head_scale": 3}}
+_ADAMW = {"name": "adamw", "lr": 1.5e-3}  # the best rate in the peer's search
 _PIXELS = {"decoder": {"hog": 0.0}}
 # Each row adds one lever to the row above.
 _PRETRAINING = {
-    "paper decoder, AdamW": {"decoder": {"kind": "self", "depth": 2}, "predict_ratio": None, **_ADAMW},
-    "cross decoder of half the depth": {"predict_ratio": None, **_PIXELS, **_ADAMW},
-    "partial prediction": {**_PIXELS, **_ADAMW},
+    "paper decoder, AdamW": {
+        "decoder": {"kind": "self", "depth": 2, "hog": 0.0},
+        "predict_ratio": None,
+        "optim": _ADAMW,
+    },
+    "cross decoder of half the depth": {"predict_ratio": None, "optim": _ADAMW, **_PIXELS},
+    "partial prediction": {"optim": _ADAMW, **_PIXELS},
     "Muon": _PIXELS,
     "HOG": {},
     "progressive resolution": {"early_sizes": [20, 24]},
 }
 _FINETUNING = {
-    "AdamW": {"early_sizes": [], **_ADAMW},
-    "Muon": {"early_sizes": []},
-    "progressive resolution": {},
-    "drop path 0.2": {"drop_path": 0.2},
-    "skipping dropped paths": {"drop_path": 0.2, "skip_dropped_paths": True},
+    "AdamW": {"optim": _MUON["optim"] | _ADAMW},
+    "Muon": _MUON,
+    "progressive resolution": _MUON | _SMALL_FIRST,
+    "drop path 0.2": _MUON | _SMALL_FIRST | {"drop_path": 0.2},
+    "skipping dropped paths": _MUON | _SMALL_FIRST | {"drop_path": 0.2, "skip_dropped_paths": True},
 }
 
 
@@ -40,29 +45,32 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), pretraining: float = 100, 
     """
     prepare(cifar, out)
     labelled, tuning, runs, rows = out / "labelled", out / "tuning", out / "ablation", []
-
-    def train(stage: Any, name: str, steps: int, **settings: Any) -> RunFolder:
-        return stage(out=runs / name, steps=steps, **_SHARED, **settings)
-
-    def top1(run: RunFolder) -> str:
-        return f"{maekit.evaluate(model=run, data=tuning).top1:.1f}"
-
-    supervised = {"data": labelled, "val_share": 0}
-    finetuning_steps = {
-        lever: steps_in(finetuning, maekit.classify, runs / f"classify, {lever}", **_SHARED, **supervised, **settings)
+    mae = {"config": "tiny32_fast", "data": out / "shards", "compile": False}
+    classify = {
+        "config": "tiny32_plain",
+        "data": labelled,
+        "val_share": 0,
+        "crop": {"min_scale": 0.8},
+        "compile": False,
+    }
+    steps = {
+        lever: steps_in(finetuning, maekit.classify, runs / f"classify, {lever}", **classify, **settings)
         for lever, settings in _FINETUNING.items()
     }
+
+    def finetuned(encoder: str, lever: str) -> tuple[RunFolder, str]:
+        settings = {"init": runs / encoder, "steps": steps[lever], **classify, **_FINETUNING[lever]}
+        run = maekit.classify(out=runs / f"{encoder}, then {lever}", **settings)
+        return run, f"{maekit.evaluate(model=run, data=tuning).top1:.1f}"
+
     for lever, settings in _PRETRAINING.items():
-        steps = steps_in(pretraining, maekit.mae, runs / lever, data=out / "shards", **_SHARED, **settings)
-        encoder = train(maekit.mae, lever, steps, data=out / "shards", **settings)
-        steps = finetuning_steps["progressive resolution"]
-        run = train(maekit.classify, f"after {lever}", steps, init=encoder, **supervised)
+        length = steps_in(pretraining, maekit.mae, runs / lever, **mae, **settings)
+        encoder = maekit.mae(out=runs / lever, steps=length, **mae, **settings)
         probe = maekit.probe(model=encoder, data=labelled, val=tuning, pool="mean").linear_top1
-        rows.append((f"mae: {lever}", *_cost(encoder), top1(run), f"{probe:.1f}"))
-    for lever, settings in _FINETUNING.items():
-        name = f"classify, {lever}" if settings else "after HOG"
-        run = train(maekit.classify, name, finetuning_steps[lever], init=runs / "HOG", **supervised, **settings)
-        rows.append((f"classify: {lever}", *_cost(run), top1(run), "-"))
+        rows.append((f"mae: {lever}", *_cost(encoder), finetuned(lever, "progressive resolution")[1], f"{probe:.1f}"))
+    for lever in _FINETUNING:
+        run, top1 = finetuned("HOG", lever)
+        rows.append((f"classify: {lever}", *_cost(run), top1, "-"))
     show_table(["lever", "steps", "seconds", "fine-tuned top1", "linear probe"], rows)
 
 

@@ -30,6 +30,10 @@ def job(request, colours, trained):
     """Each training stage, with all its sources of chance switched on: (stage, data), and settings."""
     stage = request.param
     changes = NOISY if stage in ("classify", "distill") else {"drop_path": 0.2}
+    if stage in ("mae", "classify"):
+        changes = changes | {"early_sizes": [8, 12], "skip_dropped_paths": True}
+    if stage == "mae":
+        changes["decoder"] = {"kind": "cross", "hog": 0.5}
     if stage == "distill":
         changes = changes | {"teacher": str(trained("vit").path), "unlabeled": str(colours), "cache": {"views": 1}}
     return (stage, colours), changes | {"steps": 14}

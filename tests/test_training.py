@@ -215,6 +215,7 @@ def test_progressive_resolution_ends_at_full_size(colours, tmp_path, monkeypatch
     sizes, build = [], TrainingBatches.build
     monkeypatch.setattr(TrainingBatches, "build", lambda *args: sizes.append((b := build(*args)).images.shape[2]) or b)
     run = train(stage, colours, tmp_path, early_sizes=[8, 12])
+    assert "8 x 8 px to step 2; 12 x 12 px to step 4; 16 x 16 px to step 6" in run.report.read_text()
     assert sizes == [8, 8, 12, 12, 16, 16]
     assert all(map(math.isfinite, column(run, "loss")))
 

@@ -17,6 +17,7 @@ from maekit.console import say
 from maekit.data.device_decode import require_device_decoder
 from maekit.data.loader import TrainingBatches
 from maekit.data.unreadable import Unreadable
+from maekit.engine.cuda import GpuConfig
 from maekit.engine.devices import Runtime
 from maekit.engine.failures import explained_failures
 from maekit.engine.learner import Learner, can_compile
@@ -43,6 +44,8 @@ _WORTH_COMPILING = {"cpu": 2e11, "cuda": 2e13}
 
 def fit(config: TrainConfig, runtime: Runtime, plan: Plan) -> RunFolder:
     folder = RunFolder(Path(config.out or f"runs/{plan.stage}").expanduser())
+    if not runtime.on_gpu and config.gpu != GpuConfig():
+        say("There is no CUDA device, so the --gpu settings are left out.")
     nvjpeg = runtime.on_gpu and config.gpu.nvjpeg
     if nvjpeg:
         require_device_decoder()
@@ -68,7 +71,7 @@ def fit(config: TrainConfig, runtime: Runtime, plan: Plan) -> RunFolder:
         graphs = runtime.on_gpu and config.gpu.graphs
         # A replay would overwrite the gradients that earlier parts left.
         require(not graphs or (compiled and len(parts) == 1), "--gpu.graphs needs --compile, and no accumulation.")
-        summary = summarise(config, runtime, plan, schedule, parts, compiled)
+        summary = summarise(config, runtime, plan, schedule, batches.early_sizes, parts, compiled)
         for name, text in summary.items():
             say(f"{name:10} {text}")
         unreadable = Unreadable(sum(stream.source.count for stream in plan.streams), config.max_unreadable)

@@ -1,5 +1,8 @@
 """The lines that describe a run, at its start and in its report."""
 
+from collections.abc import Sequence
+
+from maekit.batch import Size
 from maekit.engine.devices import Runtime
 from maekit.engine.update import Schedule
 from maekit.training.config import TrainConfig
@@ -7,11 +10,19 @@ from maekit.training.plan import Plan
 
 
 def summarise(
-    config: TrainConfig, runtime: Runtime, plan: Plan, schedule: Schedule, parts: list[slice], compiled: bool
+    config: TrainConfig,
+    runtime: Runtime,
+    plan: Plan,
+    schedule: Schedule,
+    early_sizes: Sequence[tuple[int, Size]],
+    parts: list[slice],
+    compiled: bool,
 ) -> dict[str, str]:
     model, spec = plan.start.model, plan.start.model.spec
     classes = f"{len(spec.classes):,}{', multi-label' if spec.multi_label else ''}" if spec.classes else ""
     overrides = ", ".join(f"{name} {value}" for name, value in spec.args.items())
+    size_ends = {size: end for end, size in early_sizes} | {spec.image_size: schedule.steps} if early_sizes else {}
+    repeats = plan.streams[0].repeats
     lines = {
         "data": "; ".join(f"{s.source.name}, {s.source.count:,} images" for s in plan.streams),
         "classes": classes,
@@ -21,9 +32,11 @@ def summarise(
         "init": config.init and "; ".join([config.init, *plan.start.notes]),
         **plan.summary,
         "devices": runtime.describe(),
-        "batch": f"{schedule.batch_size}, as {len(parts)} x {parts[0].stop - parts[0].start} on each device",
+        "batch": f"{schedule.batch_size}, as {len(parts)} x {parts[0].stop - parts[0].start} on each device"
+        + (f", with {repeats} views of each image" if repeats > 1 else ""),
         "schedule": f"{schedule.steps:,} steps ({schedule.steps / schedule.steps_per_epoch:.4g} epochs), "
         f"{config.optim.name}, peak learning rate {schedule.peak:.3g}",
+        "sizes": "; ".join(f"{height} x {width} px to step {end:,}" for (height, width), end in size_ends.items()),
         "precision": f"{runtime.precision}, compiled" if compiled else runtime.precision,
     }
     return {name: text for name, text in lines.items() if text}
