@@ -1,7 +1,6 @@
 """What each lever adds at equal time, on CIFAR-10's tuning images. Finished runs are reused."""
 
 from pathlib import Path
-from typing import Any
 
 import maekit
 from benchmarks.cifar import prepare, seconds, steps_in

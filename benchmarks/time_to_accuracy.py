@@ -15,6 +15,7 @@ from benchmarks.race import command_seconds, own_process
 from maekit.console import say, show_table
 
 Point = tuple[float, float]  # seconds, and top-1 on val/
+_EPOCHS_ON_PEERS_ENCODER = 55
 
 
 def main(cifar: Path, out: Path = Path("runs/cifar"), minutes: float = 40, seeds: int = 3) -> None:
@@ -23,7 +24,7 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), minutes: float = 40, seeds
     Args:
         cifar: A folder with train/ and val/ class folders.
         out: Where the runs and the plot go.
-        minutes: The time of the peer's final run. Its search takes about as long again.
+        minutes: The time of the peer's final run. Its search takes longer than that again.
         seeds: How many times to run the tiny32_fast recipes.
     """
     prepare(cifar, out)
@@ -37,7 +38,8 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), minutes: float = 40, seeds
     rows = {f"peer: {attempt}": (attempt.seconds, top1) for attempt, top1 in peer.items()}
     rows |= {f"tiny32_fast, seed {seed}": point for seed, point in enumerate(fast)} | ours
     _show("pretraining and fine-tuning", (best.seconds, peer[best]), rows)
-    rows = {"timm": (best.finetuning_seconds, peer[best]), "tiny32": finetuned(out, "tiny32", 0, encoder, "peer")}
+    longer = finetuned(out, "tiny32_fast", 0, encoder, "peer", "--epochs", _EPOCHS_ON_PEERS_ENCODER)
+    rows = {"timm": (best.finetuning_seconds, peer[best]), f"tiny32_fast, {_EPOCHS_ON_PEERS_ENCODER} epochs": longer}
     _show("fine-tuning the peer's encoder", rows["timm"], rows)
     _plot([(attempt.seconds, top1) for attempt, top1 in peer.items()], ours, fast, out / "time_to_accuracy.png")
 
@@ -57,9 +59,10 @@ def pipeline(out: Path, recipe: str, seed: int) -> Point:
     return pretraining + finetuning, top1
 
 
-def finetuned(out: Path, recipe: str, seed: int, encoder: Path, name: str) -> Point:
+def finetuned(out: Path, recipe: str, seed: int, encoder: Path, name: str, *flags: object) -> Point:
     run = out / "ours" / f"{name}_{recipe}_{seed}"
-    seconds = _timed("classify", recipe, seed, run, "--init", encoder, "--data", out / "labelled", "--val_share", 0)
+    flags = ("--init", encoder, "--data", out / "labelled", "--val_share", 0, *flags)
+    seconds = _timed("classify", recipe, seed, run, *flags)
     return seconds, maekit.evaluate(model=run, data=out / "val").top1
 
 

@@ -138,7 +138,8 @@ def _should_compile(config: TrainConfig, runtime: Runtime, plan: Plan, schedule:
         )
         return config.compile
     work = schedule.steps * schedule.batch_size * plan.start.model.parameter_count / runtime.world_size
-    return work > _WORTH_COMPILING[runtime.device.type] and can_compile(runtime)
+    sizes = 1 + len(set(config.early_sizes))  # each is compiled on its own
+    return work / sizes > _WORTH_COMPILING[runtime.device.type] and can_compile(runtime)
 
 
 def _finish(
