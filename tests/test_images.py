@@ -54,6 +54,8 @@ ORDINARY = {
     "rgba.png": (encoded(Image.new("RGBA", (64, 48), (0, 0, 0, 165)), "PNG"), GREY),
     "progressive.jpg": (encoded(RED, progressive=True), RED),
     "stray_bytes.jpg": (encoded(RED).replace(b"\xff\xda", b"\0\0\0\xff\xda", 1), RED),
+    "padded_before_exif.jpg": (turned(6, "JPEG").replace(b"\xff\xe1", b"\xff\xff\xff\xe1", 1), CORNER),
+    "markers_in_comment.jpg": (encoded(RED, comment=b"\xff\xc0\0\x11\x08\0\1\0\1\3\xff\xda"), RED),
     "png_named.jpg": (encoded(RED, "PNG"), RED),
     "a.webp": (encoded(RED, "WEBP"), RED),
     "animated.gif": (encoded(RED, "GIF", save_all=True, append_images=[GREY]), RED),
@@ -114,6 +116,18 @@ def test_decoding_only_the_top_rows_gives_exactly_those_rows(options, spare):
         Picture(data[: len(data) // 3]).pixels(spare, 200)
 
 
+def test_a_jpeg_cut_or_damaged_in_its_headers_is_read_at_its_stated_size_or_refused():
+    data, refused = jpeg(), 0
+    headers = range(data.index(b"\xff\xda") + 14)
+    for damaged in [data[:n] for n in headers] + [data[:n] + b"\1" + data[n + 1 :] for n in headers]:
+        try:
+            picture = Picture(damaged)
+            assert picture.pixels().shape == (picture.height, picture.width, 3)
+        except UnreadableImage:
+            refused += 1
+    assert len(headers) < refused < 2 * len(headers)
+
+
 def test_a_large_photo_is_decoded_small_and_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -161,6 +175,8 @@ def png_that_claims(side):
 def test_too_many_pixels_are_refused_from_the_header(side):
     with pytest.raises(UnreadableImage, match="250 megapixels"):
         Picture(png_that_claims(side))
+    with pytest.raises(UnreadableImage, match="250 megapixels"):
+        Picture(encoded(RED).replace(struct.pack(">HH", 48, 64), struct.pack(">HH", 16_000, 16_000), 1))
 
 
 BAD = {

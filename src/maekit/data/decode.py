@@ -9,6 +9,8 @@ import pi_heif
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps
 
+from maekit.batch import Size
+from maekit.data import jpeg
 from maekit.data.image_files import MAX_PIXELS
 from maekit.errors import UnreadableImage, first_line
 
@@ -17,7 +19,6 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # such an image is refused by name
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
-_END_OF_JPEG = b"\xff\xd9"
 _ROW_MARGIN = 32  # colour is interpolated from the rows around, so a false bottom edge must lie well below a crop
 # EXIF orientation to: swap the axes, then the direction of the rows, and of the columns.
 _UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
@@ -41,21 +42,28 @@ class Picture:
 
     def __init__(self, data: bytes, reused: bool = False) -> None:
         """A `reused` picture is decoded to its last row, and keeps its pixels for the next view."""
-        self.data, self._image, self._reused = data, read_header(data), reused
+        self.data, self._reused = data, reused
         self._pixels: np.ndarray | None = None
+        self._turn: tuple[int, int, int] | None = None
         self._by_shrink: dict[int, np.ndarray] = {}
-        if self._image.format in ("JPEG", "MPO") and self._image.mode in ("RGB", "L"):
-            self._turn = _UPRIGHT.get(_orientation(self._image))
-            width, height = self._image.size
-            self.width, self.height = (height, width) if self._turn and self._turn[0] else (width, height)
-        else:
-            self._pixels = _decode_with_pillow(self._image)
-            self.height, self.width = self._pixels.shape[:2]
+        self._stored_size = jpeg.bare_size(data) or self._open()
+        if math.prod(self._stored_size) > MAX_PIXELS:
+            raise _too_large()
+        self.height, self.width = self._stored_size[:: -1 if self._turn and self._turn[0] else 1]
+
+    def _open(self) -> Size:
+        """Returns the size before any turn that is still to be made."""
+        image = read_header(self.data)
+        if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
+            self._turn = _UPRIGHT.get(_orientation(image))
+            return image.height, image.width
+        self._pixels = _decode_with_pillow(image)
+        return self._pixels.shape[0], self._pixels.shape[1]
 
     @property
     def is_plain_jpeg(self) -> bool:
         """Upright, in ordinary colours, and not cut short."""
-        return self._pixels is None and self._turn is None and self.data.endswith(_END_OF_JPEG)
+        return self._pixels is None and self._turn is None and self.data.endswith(jpeg.END)
 
     def pixels(self, spare: float = 1.0, rows: int | None = None) -> np.ndarray:
         """(H, W, 3) uint8. It may be up to `spare` times smaller each way, and may end after the top `rows`."""
@@ -69,29 +77,19 @@ class Picture:
         return self._by_shrink[shrink]
 
     def _decode(self, shrink: int, rows: int | None) -> np.ndarray:
-        data, (width, height) = self.data, self._image.size
+        data, (height, width) = self.data, self._stored_size
         if rows and rows + _ROW_MARGIN < height and self.is_plain_jpeg:
             height = rows + _ROW_MARGIN
-            data = _with_height(data, height)
+            data = jpeg.with_height(data, height)
         smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
         try:
             pixels = simplejpeg.decode_jpeg(data, strict=data is self.data, **smallest)
         except ValueError:  # it objects to flaws that viewers pass over; Pillow still refuses a cut file
-            return _decode_with_pillow(self._image)
+            return _decode_with_pillow(read_header(self.data))
         if self._turn is None:
             return pixels
         swap, rows, columns = self._turn
         return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
-
-
-def _with_height(jpeg: bytes, height: int) -> bytes:
-    """A JPEG that claims to be shorter. The decoder then skips the rows below, which is most of their cost."""
-    place = 2
-    while jpeg[place : place + 1] == b"\xff":
-        if jpeg[place + 1 : place + 2] in (b"\xc0", b"\xc1", b"\xc2"):  # the frame header
-            return b"".join([jpeg[: place + 5], height.to_bytes(2), memoryview(jpeg)[place + 7 :]])
-        place += 2 + int.from_bytes(jpeg[place + 2 : place + 4])
-    return jpeg
 
 
 def _too_large() -> UnreadableImage:

@@ -49,21 +49,21 @@ class Muon(Skippable):
         momenta = [self.momentum(parameter) for parameter, _ in members]
         averaged = torch.stack(momenta).lerp_(gradients, go * (1 - self.beta))
         torch._foreach_copy_(momenta, averaged.unbind())
-        updates = orthogonalise(gradients.lerp_(averaged, self.beta).to(self.dtype)).float()
-        updates *= go * 0.2 * max(updates.shape[1:]) ** 0.5
+        updates = orthogonalise(gradients.lerp_(averaged, self.beta).to(self.dtype))
+        updates = gradients.copy_(updates).mul_(go * 0.2 * max(updates.shape[1:]) ** 0.5)
         for (parameter, group), update in zip(members, updates, strict=True):
             parameter.sub_(update.addcmul_(parameter, go, value=group["weight_decay"]), alpha=group["lr"])
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Bring the singular values of (N, rows, columns) matrices near 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT.contiguous()).mT
-    a, b, c = _NEWTON_SCHULZ
+    (a, b, c), tall = _NEWTON_SCHULZ, matrices.shape[1] > matrices.shape[2]
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
     for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = matrices @ matrices.mT
-        matrices = a * matrices + (b * gram + c * (gram @ gram)) @ matrices
+        gram = matrices.mT @ matrices if tall else matrices @ matrices.mT  # the smaller of the two
+        factor = gram.baddbmm(gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        matrices = matrices @ factor if tall else factor @ matrices
     return matrices
 
 

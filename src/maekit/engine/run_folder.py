@@ -74,7 +74,7 @@ class RunFolder:
         """
         file, (identity, defaults) = self.path / "run.json", json.loads(json.dumps([identity, defaults]))
         if file.exists() and (self.model.exists() or any(self.checkpoints.glob("step-*"))):
-            self._refuse_differences(defaults | json.loads(file.read_text()), identity, set(defaults))
+            self._refuse_differences(json.loads(file.read_text()), identity, defaults)
             if self.model.exists() and self.report.exists():
                 return True
         for folder in (self.path, self.checkpoints):
@@ -90,7 +90,8 @@ class RunFolder:
             taken = [name for name in ours if (self.path / name).exists()]
             require(not taken, f"{self.path} already holds {', '.join(taken)} from elsewhere. Choose a new --out.")
 
-    def _refuse_differences(self, before: dict[str, Any], now: dict[str, Any], settings: set[str]) -> None:
+    def _refuse_differences(self, stored: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any]) -> None:
+        before = defaults | stored
         changed = [name for name in now if before.get(name) != now[name]]
         differences = "; ".join(
             f"{name} was {_shown(before.get(name))}, now {_shown(now[name])}" for name in changed[:4]
@@ -98,7 +99,7 @@ class RunFolder:
         advice = "To start afresh, choose a new --out or delete that one."
         if self.model.exists() and {"epochs", "steps"} & set(changed):
             advice += f" To train it further on a new schedule, use --init {self.path} and a new --out."
-        elif not self.model.exists() and set(changed) <= settings:
+        elif not self.model.exists() and set(changed) <= set(defaults):
             advice += f" To resume it as it was, use --config {self.path / 'config.yaml'}."
         require(not changed, f"{self.path} holds a different run: {differences}. {advice}")
 
