@@ -24,6 +24,7 @@ from maekit.stage import Stage
 _CHUNK = 4096
 _KNN_TEMPERATURE = 0.07
 _LBFGS_ROUNDS, _LBFGS_STEPS = 10, 20
+_DAMPING = 10  # stops the stretching where the penalty, not the data, sets the curvature
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,18 +94,25 @@ def _extract(inference: Inference, source: Source, ids: Mapping[str, int], pool:
 def linear_predictions(known: Features, unknown: Features, class_count: int, l2: float) -> Tensor:
     count = len(known.labels)
     mean = torch.stack([vectors.sum(0) for vectors, _ in known.chunks()]).sum(0) / count
-    variance = torch.stack([(vectors - mean).square().sum(0) for vectors, _ in known.chunks()]).sum(0) / count
-    scale = (variance + 1e-12).rsqrt()
-    weight = mean.new_zeros(class_count, len(mean), requires_grad=True)
+    covariance = torch.zeros(len(mean), len(mean), device=mean.device)
+    for vectors, _ in known.chunks():
+        covariance.addmm_((vectors - mean).T, vectors - mean, alpha=1 / count)
+    scale = (covariance.diagonal() + 1e-12).rsqrt()
+    # Features are strongly correlated. Along whitened axes, L-BFGS finds the same optimum in far fewer steps.
+    variances, axes = torch.linalg.eigh(covariance * scale * scale[:, None])
+    stretch = (variances.clamp_min(0) + _DAMPING * class_count * l2 / count).rsqrt()
+    weight = mean.new_zeros(class_count, len(mean), requires_grad=True)  # along those axes
     bias = mean.new_zeros(class_count, requires_grad=True)
-    optimiser = torch.optim.LBFGS([weight, bias], max_iter=_LBFGS_STEPS, history_size=20, line_search_fn="strong_wolfe")
+    optimiser = torch.optim.LBFGS(
+        [weight, bias], max_iter=_LBFGS_STEPS, tolerance_change=1e-5, history_size=20, line_search_fn="strong_wolfe"
+    )
 
     def logits(vectors: Tensor) -> Tensor:
-        return F.linear((vectors - mean) * scale, weight, bias)
+        return F.linear((vectors - mean) * scale, (weight * stretch) @ axes.T, bias)
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        total = l2 / 2 * weight.square().sum() / count
+        total = l2 / 2 * (weight * stretch).square().sum() / count
         total.backward()
         for vectors, labels in known.chunks():
             loss = F.cross_entropy(logits(vectors), labels, reduction="sum") / count
