@@ -13,7 +13,8 @@ from samples import colour_folders, encoded, jpeg, listing, noisy, read_csv, tra
 import maekit
 from maekit import MaekitError
 from maekit.data.decode import Picture
-from maekit.data.views import CROP_DRAWS, CentreView, CropConfig, random_crop
+from maekit.data.jpeg import Box, cut, read_layout
+from maekit.data.views import CROP_DRAWS, CentreView, Crop, CropConfig, random_crop
 from maekit.errors import UnreadableImage
 
 RED = Image.new("RGB", (64, 48), (220, 40, 40))
@@ -104,16 +105,39 @@ def test_every_kind_goes_through_packing_training_and_prediction(tmp_path, train
     assert scores(shards) == pytest.approx(scores(shown), abs=0.05)
 
 
-@pytest.mark.parametrize("spare", [1, 2, 8])
-@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}, {"restart_marker_rows": 1}])
-def test_decoding_only_the_top_rows_gives_exactly_those_rows(options, spare):
-    data = encoded(noisy((150, 110, 70), 0, (203, 317)), **options)
-    for rows in (8, 97, 200):
-        top, kept = Picture(data).pixels(spare, rows), -(-rows // spare) + 1
-        assert len(top) < 317 // spare
-        assert np.array_equal(top[:kept], Picture(data).pixels(spare)[:kept])
+@pytest.mark.parametrize("spare", [1, 2, 4, 8])
+@pytest.mark.parametrize("blocks", [0, 1, 3, 5, 15])
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [("RGB", {"subsampling": n}) for n in range(3)] + [("RGB", {"progressive": True}), ("L", {"subsampling": 2})],
+)
+def test_a_part_decoded_alone_is_that_part_of_the_whole(mode, options, blocks, spare):
+    generator = np.random.default_rng(blocks)
+    image = Image.fromarray(generator.integers(256, size=(317, 235, 3), dtype=np.uint8)).convert(mode)
+    data = encoded(image, restart_marker_blocks=blocks, **options)
+    whole = Picture(data).pixels(spare)
+    assert spare > 1 or gap(whole, Image.open(io.BytesIO(data)).convert("RGB")) < 0.1
+    for top, left, height, width in [(0, 0, 8, 8), (312, 232, 5, 3), *8 * generator.integers(1, 15, size=(12, 4))]:
+        expected = whole[top // spare : -(-(top + height) // spare), left // spare : -(-(left + width) // spare)]
+        assert np.array_equal(Picture(data).part(Box(top, left, top + height, left + width), spare), expected)
     with pytest.raises(UnreadableImage, match="cut short"):
-        Picture(data[: len(data) // 3]).pixels(spare, 200)
+        Picture(data[: len(data) // 3]).part(Box(0, 0, 200, 200), spare)
+
+
+def test_shrunk_images_are_stored_in_tiles_and_a_lost_marker_only_costs_time(tmp_path):
+    images = write_files(tmp_path / "images", {"a.png": encoded(noisy((150, 110, 70), 0, (640, 480)), "PNG")})
+    [(_, data)] = listing(maekit.shard(data=images, out=tmp_path / "shards", max_side=320)).values()
+    box = Box(70, 100, 130, 200)
+    tiles, held = cut(data, read_layout(data), box)
+    assert (held, Image.open(io.BytesIO(tiles)).size) == ((64, 96, 144, 224), (128, 80))
+    last = data.rindex(b"\xff\xd0")
+    assert np.array_equal(Picture(data[:last] + data[last + 2 :]).part(box), Picture(data).part(box))
+
+
+def test_a_crop_from_the_end_of_a_long_strip_is_not_empty():
+    strip = Image.new("RGB", (33, 5000), "blue")
+    strip.paste("red", (0, 4900, 33, 5000))
+    assert gap(Crop(4960, 0, 33, 33, False).view(Picture(encoded(strip)), (16, 16)), (255, 0, 0)) < 3
 
 
 def test_a_jpeg_cut_or_damaged_in_its_headers_is_read_at_its_stated_size_or_refused():

@@ -9,9 +9,9 @@ import pi_heif
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps
 
-from maekit.batch import Size
 from maekit.data import jpeg
 from maekit.data.image_files import MAX_PIXELS
+from maekit.data.jpeg import Box
 from maekit.errors import UnreadableImage, first_line
 
 pi_heif.register_heif_opener()
@@ -19,7 +19,7 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # such an image is refused by name
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
-_ROW_MARGIN = 32  # colour is interpolated from the rows around, so a false bottom edge must lie well below a crop
+_MARGIN = 4  # decoded pixels; colour is interpolated from those around, so a false edge must lie clear of a crop
 # EXIF orientation to: swap the axes, then the direction of the rows, and of the columns.
 _UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 
@@ -41,55 +41,73 @@ class Picture:
     """Knows its upright size first, so that a JPEG can be decoded at no more resolution than a crop needs."""
 
     def __init__(self, data: bytes, reused: bool = False) -> None:
-        """A `reused` picture is decoded to its last row, and keeps its pixels for the next view."""
-        self.data, self._reused = data, reused
-        self._pixels: np.ndarray | None = None
+        """A `reused` picture is decoded whole, and keeps its pixels for the next view."""
+        self.data, self._reused, self._layout = data, reused, jpeg.read_layout(data)
+        self._pixels: np.ndarray | None = None  # from Pillow, at full size
         self._turn: tuple[int, int, int] | None = None
         self._by_shrink: dict[int, np.ndarray] = {}
-        self._stored_size = jpeg.bare_size(data) or self._open()
-        if math.prod(self._stored_size) > MAX_PIXELS:
+        bare = self._layout if self._layout and not self._layout.has_exif else None
+        self._stored = Box(0, 0, bare.height, bare.width) if bare else self._open()
+        if self._stored.bottom * self._stored.right > MAX_PIXELS:
             raise _too_large()
-        self.height, self.width = self._stored_size[:: -1 if self._turn and self._turn[0] else 1]
-
-    def _open(self) -> Size:
-        """Returns the size before any turn that is still to be made."""
-        image = read_header(self.data)
-        if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
-            self._turn = _UPRIGHT.get(_orientation(image))
-            return image.height, image.width
-        self._pixels = _decode_with_pillow(image)
-        return self._pixels.shape[0], self._pixels.shape[1]
+        self.height, self.width = self._stored[2:][:: -1 if self._turn and self._turn[0] else 1]
 
     @property
     def is_plain_jpeg(self) -> bool:
         """Upright, in ordinary colours, and not cut short."""
         return self._pixels is None and self._turn is None and self.data.endswith(jpeg.END)
 
-    def pixels(self, spare: float = 1.0, rows: int | None = None) -> np.ndarray:
-        """(H, W, 3) uint8. It may be up to `spare` times smaller each way, and may end after the top `rows`."""
-        if self._pixels is not None:
-            return self._pixels
-        shrink = 2 ** min(3, int(math.log2(max(1.0, spare))))
-        if not self._reused:
-            return self._decode(shrink, rows)
-        if shrink not in self._by_shrink:
-            self._by_shrink[shrink] = self._decode(shrink, None)
-        return self._by_shrink[shrink]
+    def pixels(self, spare: float = 1.0) -> np.ndarray:
+        """(H, W, 3) uint8. It may be up to `spare` times smaller each way."""
+        return self.part(Box(0, 0, self.height, self.width), spare)
 
-    def _decode(self, shrink: int, rows: int | None) -> np.ndarray:
-        data, (height, width) = self.data, self._stored_size
-        if rows and rows + _ROW_MARGIN < height and self.is_plain_jpeg:
-            height = rows + _ROW_MARGIN
-            data = jpeg.with_height(data, height)
-        smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)} if shrink > 1 else {}
-        try:
-            pixels = simplejpeg.decode_jpeg(data, strict=data is self.data, **smallest)
-        except ValueError:  # it objects to flaws that viewers pass over; Pillow still refuses a cut file
-            return _decode_with_pillow(read_header(self.data))
-        if self._turn is None:
-            return pixels
-        swap, rows, columns = self._turn
-        return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
+    def part(self, box: Box, spare: float = 1.0) -> np.ndarray:
+        """The same for a box. Of a JPEG, as little as possible is decoded beyond it."""
+        shrink = 2 ** min(3, int(math.log2(max(1.0, spare))))
+        if self._pixels is None:
+            try:
+                return _inside(box, *self._decode_jpeg(box, shrink), shrink)
+            except ValueError:  # it objects to flaws that viewers pass over; Pillow still refuses a cut file
+                self._pixels = _decode_with_pillow(read_header(self.data))
+        return _inside(box, self._pixels, self._stored, 1)
+
+    def _open(self) -> Box:
+        """Returns the extent before any turn that is still to be made."""
+        image = read_header(self.data)
+        if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
+            self._turn = _UPRIGHT.get(_orientation(image))
+            return Box(0, 0, image.height, image.width)
+        self._pixels = _decode_with_pillow(image)
+        return Box(0, 0, self._pixels.shape[0], self._pixels.shape[1])
+
+    def _decode_jpeg(self, box: Box, shrink: int) -> tuple[np.ndarray, Box]:
+        """Upright pixels that cover the box, and where they lie."""
+        if self._layout and self.is_plain_jpeg and not self._reused and box != self._stored:
+            margin = _MARGIN * shrink
+            wanted = Box(box.top - margin, box.left - margin, box.bottom + margin, box.right + margin)
+            if tiles := jpeg.cut(self.data, self._layout, wanted):
+                return _decode(*tiles, shrink), tiles[1]
+            if wanted.bottom < self.height:
+                held = self._stored._replace(bottom=wanted.bottom)
+                shorter = jpeg.with_size(self.data, self._layout, held.bottom, held.right)
+                return _decode(shorter, held, shrink, strict=False), held
+        if shrink not in self._by_shrink:
+            self._by_shrink[shrink] = _decode(self.data, self._stored, shrink)
+        pixels, (swap, rows, columns) = self._by_shrink[shrink], self._turn or (0, 1, 1)
+        return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns], self._stored
+
+
+def _decode(data: bytes, extent: Box, shrink: int, strict: bool = True) -> np.ndarray:
+    height, width = -((extent.top - extent.bottom) // shrink), -((extent.left - extent.right) // shrink)
+    smallest = {"min_height": height, "min_width": width} if shrink > 1 else {}
+    return simplejpeg.decode_jpeg(data, strict=strict, **smallest)
+
+
+def _inside(box: Box, pixels: np.ndarray, held: Box, shrink: int) -> np.ndarray:
+    """`pixels` show `held`, `shrink` times smaller."""
+    top, left = (box.top - held.top) // shrink, (box.left - held.left) // shrink
+    height, width = -((box.top - box.bottom) // shrink), -((box.left - box.right) // shrink)
+    return pixels[top : top + height, left : left + width]
 
 
 def _too_large() -> UnreadableImage:

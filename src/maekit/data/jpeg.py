@@ -1,45 +1,91 @@
-"""A JPEG's headers, read directly: Pillow takes longer over them than the decoder does over a thumbnail."""
+"""A JPEG's structure, read directly: its size without Pillow's slow parser, and the bytes that a crop needs."""
 
 import struct
-from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from maekit.batch import Size
+import numpy as np
 
-START, END = b"\xff\xd8", b"\xff\xd9"
-_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
-_SCAN, _METADATA = 0xDA, 0xE1
+END = b"\xff\xd9"
+_START = b"\xff\xd8"
+_PROGRESSIVE = 0xC2
+_FRAMES = (0xC0, 0xC1, _PROGRESSIVE)
+_FIRST_RESTART, _RESTART_KINDS = 0xD0, 8
+_SCAN, _RESTART_INTERVAL, _METADATA = 0xDA, 0xDD, 0xE1
 _SEGMENT = struct.Struct(">BBH")  # 0xFF, its kind, and its length
-_FRAME = struct.Struct(">4xBHHB")  # bits, height, width and channels
+_FRAME = struct.Struct(">4xBHHBxB")  # bits, height, width, channels, and the first channel's sampling
 
 
-def bare_size(data: bytes) -> Size | None:
-    """The size of an 8-bit grey or colour JPEG that has no EXIF to turn it. None for anything else."""
-    size = None
-    for kind, place in _segments(data):
-        if kind == _METADATA and data.startswith(b"Exif", place + _SEGMENT.size):
-            break
-        if kind == _SCAN:
-            return size
-        if kind in _FRAMES:
-            bits, height, width, channels = _FRAME.unpack_from(data, place)
-            size = (height, width) if bits == 8 and channels in (1, 3) and height and width else None
-    return None
+class Box(NamedTuple):
+    top: int
+    left: int
+    bottom: int
+    right: int
 
 
-def with_height(data: bytes, height: int) -> bytes:
-    """A JPEG that claims to be shorter. The decoder then skips the rows below, which is most of their cost."""
-    for kind, place in _segments(data):
-        if kind in _FRAMES:
-            return b"".join([data[: place + 5], height.to_bytes(2), memoryview(data)[place + 7 :]])
-    return data
+@dataclass(frozen=True)
+class Layout:
+    height: int
+    width: int
+    has_exif: bool
+    frame: int  # where the header that holds the size starts
+    scan: int  # where the coded pixels start
+    tile: tuple[int, int] | None  # the pixels between two restart markers, which decode on their own
 
 
-def _segments(data: bytes) -> Iterator[tuple[int, int]]:
-    """The kind and place of each, up to the first irregularity."""
-    place = len(START) if data.startswith(START) else len(data)
-    while place + _FRAME.size <= len(data):
+def read_layout(data: bytes) -> Layout | None:
+    """None for anything but an 8-bit grey or colour JPEG with regular headers."""
+    place, frame, interval, has_exif, kind = len(_START), 0, 0, False, 0
+    while kind != _SCAN:
+        if not data.startswith(_START) or place + _FRAME.size > len(data):
+            return None
         flag, kind, length = _SEGMENT.unpack_from(data, place)
         if flag != 0xFF or kind == 0xFF:
-            return
-        yield kind, place
+            return None
+        if kind in _FRAMES:
+            frame = place
+        elif kind == _RESTART_INTERVAL:
+            interval = int.from_bytes(data[place + 4 : place + 6])
+        elif kind == _METADATA:
+            has_exif |= data.startswith(b"Exif", place + 4)
         place += 2 + length
+    bits, height, width, channels, sampling = _FRAME.unpack_from(data, frame)
+    if not (frame and bits == 8 and channels in (1, 3) and height and width):
+        return None
+    down, across = (8 * (sampling & 15), 8 * (sampling >> 4)) if channels == 3 else (8, 8)  # a block's pixels
+    tiled = interval and down and across and data[frame + 1] != _PROGRESSIVE and -(-width // across) % interval == 0
+    return Layout(height, width, has_exif, frame, place, (down, across * interval) if tiled else None)
+
+
+def restart_interval(width: int) -> int:
+    """The 16-pixel blocks per tile for a new JPEG. Tiles line up in columns only if this divides a row."""
+    blocks = -(-width // 16)
+    return next((count for count in range(2, blocks) if blocks % count == 0), blocks)
+
+
+def cut(data: bytes, layout: Layout, box: Box) -> tuple[bytes, Box] | None:
+    """A JPEG of whole tiles that cover the box, and where they lie. Tiles are copied, not coded again."""
+    if layout.tile is None:
+        return None
+    coded = np.frombuffer(data, np.uint8, offset=layout.scan)
+    flags = np.flatnonzero(coded[:-1] == 0xFF)
+    markers = flags[coded[flags + 1] != 0]  # one after each tile; 0xFF 0x00 is an escaped byte
+    (down, across), height, width = layout.tile, layout.height, layout.width
+    rows, columns = -(-height // down), -(-width // across)
+    if len(markers) != rows * columns:
+        return None
+    top, left = max(0, box.top) // down, max(0, box.left) // across
+    bottom, right = min(rows, -(-box.bottom // down)), min(columns, -(-box.right // across))
+    edges = np.concatenate([[0], markers + 2])
+    starts, ends = (side.reshape(rows, columns)[top:bottom, left:right] for side in (edges[:-1], edges[1:]))
+    tiles = np.concatenate([coded[a:b] for a, b in zip(starts[:, 0].tolist(), ends[:, -1].tolist(), strict=True)])
+    tiles[(ends - starts).cumsum() - 1] = _FIRST_RESTART + np.arange(starts.size) % _RESTART_KINDS
+    held = Box(top * down, left * across, min(height, bottom * down), min(width, right * across))
+    headers = with_size(data[: layout.scan], layout, held.bottom - held.top, held.right - held.left)
+    return b"".join([headers, tiles[:-2].data, END]), held
+
+
+def with_size(data: bytes, layout: Layout, height: int, width: int) -> bytes:
+    """If only the height shrinks, a decoder stops early and skips the rows below, which is most of their cost."""
+    place = layout.frame + 5
+    return b"".join([data[:place], struct.pack(">HH", height, width), memoryview(data)[place + 4 :]])

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from maekit.data.decode import Picture, read_header
+from maekit.data.jpeg import restart_interval
 from maekit.data.manifest import ListedShard
 from maekit.data.order import Recent
 from maekit.data.source import Labels, Source
@@ -46,8 +47,9 @@ class Encoding:
         picture, buffer = Picture(data), io.BytesIO()
         size = (max(1, round(picture.width / shrink)), max(1, round(picture.height / shrink)))
         image = Image.fromarray(picture.pixels(shrink)).resize(size, Image.Resampling.BICUBIC)
-        # Upright and without EXIF, so it is not rotated again.
-        image.save(buffer, "JPEG", quality=self.quality or _JPEG_QUALITY)
+        # Upright and without EXIF, so it is not rotated again, and in tiles, so that a crop can be decoded alone.
+        quality, interval = self.quality or _JPEG_QUALITY, restart_interval(image.width)
+        image.save(buffer, "JPEG", quality=quality, restart_marker_blocks=interval)
         return ("jpg", buffer.getvalue()) if shrink > 1 or buffer.tell() < len(data) else unchanged
 
 

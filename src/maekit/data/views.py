@@ -11,6 +11,7 @@ from torch import Tensor
 
 from maekit.batch import Size
 from maekit.data.decode import Picture
+from maekit.data.jpeg import Box
 from maekit.errors import require
 
 _CROP_TRIES = 10
@@ -45,11 +46,8 @@ class Crop:
 
     def view(self, picture: Picture, size: Size) -> Tensor:
         """(H, W, 3)."""
-        pixels = picture.pixels(min(self.height / size[0], self.width / size[1]), self.top + self.height)
-        scale = pixels.shape[1] / picture.width
-        top, left = int(self.top * scale), int(self.left * scale)
-        height, width = math.ceil(self.height * scale), math.ceil(self.width * scale)
-        view = resize(pixels[top : top + height, left : left + width], size)
+        box = Box(self.top, self.left, self.top + self.height, self.left + self.width)
+        view = resize(picture.part(box, min(self.height / size[0], self.width / size[1])), size)
         return view.flip(1) if self.mirrored else view
 
 
