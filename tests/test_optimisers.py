@@ -26,10 +26,13 @@ def moves(make, shapes, decay=0.1):
     return [(after - first).detach() for after, first in zip(parameters, before, strict=True)]
 
 
-def test_muon_matches_torch():
+@pytest.mark.parametrize("momentum", [0.95, 0.5])
+def test_muon_matches_torch(momentum):
     shapes = [(16, 48), (48, 16), (16, 48)]
-    theirs = moves(lambda groups: torch.optim.Muon(groups, adjust_lr_fn="match_rms_adamw"), shapes)
-    for ours, reference in zip(moves(lambda groups: Muon(groups, torch.float32), shapes), theirs, strict=True):
+    theirs = moves(lambda groups: torch.optim.Muon(groups, momentum=momentum, adjust_lr_fn="match_rms_adamw"), shapes)
+    for ours, reference in zip(
+        moves(lambda groups: Muon(groups, torch.float32, momentum), shapes), theirs, strict=True
+    ):
         assert (ours - reference).norm() < 0.03 * reference.norm()  # torch's works in bf16
 
 
@@ -60,7 +63,8 @@ def test_a_gradient_that_is_not_finite_changes_nothing(name):
 
 
 def test_layer_decay_reaches_the_optimisers_and_muon_takes_only_the_blocks():
-    objective, update = updater(name="muon", layer_decay=0.5, head_scale=4)
+    objective, update = updater(name="muon", layer_decay=0.5, head_scale=4, muon_momentum=0.8)
+    assert update.optimisers[1].beta == 0.8
     for parameter in update.parameters:
         parameter.grad = torch.ones_like(parameter)
     update.step(1.0)
@@ -82,6 +86,8 @@ def test_schedules():
     cosine = Schedule(OptimConfig(base_lr=1.0, warmup_epochs=1), batch_size=512, steps=110, steps_per_epoch=10)
     assert [cosine(step) for step in (0, 9, 10, 60)] == pytest.approx([0.2, 2.0, 2.0, 1.0])
     assert 0 < cosine(109) < 0.001
+    linear = Schedule(OptimConfig(lr=1.0, min_lr=0.2, warmup_epochs=1, schedule="linear"), 512, 110, 10)
+    assert [linear(step) for step in (10, 35, 109)] == pytest.approx([1.0, 0.8, 0.208])
     stepped = Schedule(OptimConfig(lr=1.0, warmup_epochs=900, schedule="step"), 512, steps=800, steps_per_epoch=1)
     assert [stepped(step) for step in (79, 159, 699, 700)] == pytest.approx([0.5, 1.0, 1.0, 0.1])
 

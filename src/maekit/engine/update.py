@@ -34,21 +34,23 @@ class OptimConfig:
     betas: tuple[float, float] = (0.9, 0.999)
     warmup_epochs: float = 5
     """Cut to a fifth of the run, if it would be longer."""
-    schedule: Literal["cosine", "step"] = "cosine"
+    schedule: Literal["cosine", "linear", "step"] = "cosine"
     """`step` holds the peak, then drops to a tenth for the last eighth of the run."""
     min_lr: float = 0.0
-    """Where the cosine ends."""
+    """Where the cosine or the line ends."""
     layer_decay: float = 1.0
     """Each layer's learning rate is this share of the next layer's."""
     head_scale: float = 1.0
     """The head's learning rate is this many times the rest's. A new head needs more in a short run."""
     clip: float | None = None
     """The largest norm of the gradient."""
+    muon_momentum: float = 0.95
 
     def __post_init__(self) -> None:
         for name in ("lr", "base_lr", "weight_decay", "warmup_epochs", "min_lr", "head_scale"):
             require((getattr(self, name) or 0) >= 0, f"--optim.{name} cannot be negative.")
         require(all(0 <= beta < 1 for beta in self.betas), "--optim.betas must be at least 0 and below 1.")
+        require(0 <= self.muon_momentum < 1, "--optim.muon_momentum must be at least 0 and below 1.")
         require(0 < self.layer_decay <= 1, "--optim.layer_decay must be above 0 and at most 1.")
         require(self.clip is None or self.clip > 0, "--optim.clip must be positive, or null for none.")
 
@@ -71,8 +73,9 @@ class Schedule:
             return self.peak * (step + 1) / warmup
         if self.config.schedule == "step":
             return self.peak * (0.1 if step >= _STEP_DECAY_AT * self.steps else 1)
-        floor = min(self.config.min_lr, self.peak)
-        return floor + (self.peak - floor) * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
+        floor, done = min(self.config.min_lr, self.peak), (step - warmup) / (self.steps - warmup)
+        left = 1 - done if self.config.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return floor + (self.peak - floor) * left
 
 
 class Updater:
@@ -139,7 +142,7 @@ def _optimisers(objective: Any, config: OptimConfig, runtime: Runtime) -> list[O
         return [Lars(others)]
     adamw = AdamW(others, betas=config.betas, fused=True)
     dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
-    return [adamw, Muon(for_muon, dtype)] if for_muon else [adamw]
+    return [adamw, Muon(for_muon, dtype, config.muon_momentum)] if for_muon else [adamw]
 
 
 def _keeping(groups: list[dict[str, Any]], wanted: Callable[[int], bool]) -> list[dict[str, Any]]:
