@@ -36,6 +36,14 @@ def test_colour_operations_match_pillow(operation):
     torch.testing.assert_close(ours, as_pixels(PILLOW[operation.__name__](IMAGE)), atol=1.5, rtol=0)
 
 
+@pytest.mark.parametrize("operation", randaugment.COLOUR_OPERATIONS)
+def test_colour_operations_stay_in_range_so_that_any_can_follow(operation):
+    generator = torch.Generator().manual_seed(0)
+    images, strength = 255 * torch.rand(200, 3, 4, 4, generator=generator), torch.linspace(-1, 1, 200).view(-1, 1, 1, 1)
+    low, high = operation(images, strength).aminmax()
+    assert 0 <= low < high <= 255
+
+
 def test_rotation_of_a_rectangle_matches_pillow():
     ours = randaugment.warp(PIXELS, torch.tensor([0]), torch.tensor([0.5]), torch.zeros(1, 3, 1, 1))
     theirs = as_pixels(IMAGE.rotate(15, resample=2))

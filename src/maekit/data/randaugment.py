@@ -27,7 +27,7 @@ def _enhance(dull: Tensor, images: Tensor, strength: Tensor) -> Tensor:
 
 def auto_contrast(images: Tensor, strength: Tensor) -> Tensor:
     low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
-    return torch.where(high > low, (images - low) * (255 / (high - low)), images)
+    return torch.where(high > low, ((images - low) * (255 / (high - low))).clamp_max_(255), images)
 
 
 def equalize(images: Tensor, strength: Tensor) -> Tensor:
