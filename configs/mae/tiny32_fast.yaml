@@ -1,5 +1,9 @@
 # mae/tiny32 on a short schedule, for classify/tiny32_fast. Measured on CIFAR-10: docs/performance.md.
 config: tiny32
-epochs: 5
+local_start: true
+mask_ratio: 0.8
+predict_ratio: 0.19
+crop: {min_scale: 0.8}
+epochs: 6
 batch_size: 128
-optim: {lr: 5.0e-3, weight_decay: 0.05, warmup_epochs: 0.25}
+optim: {lr: 5.0e-3, schedule: linear, muon_momentum: 0.9, weight_decay: 0.05, warmup_epochs: 0.3}

@@ -7,12 +7,12 @@ from torch import Tensor
 from maekit.batch import Size
 
 
-def sincos_table(grid: Size, width: int) -> Tensor:
+def sincos_table(grid: Size, width: int, temperature: float = 10000) -> Tensor:
     """(1, 1 + patches, width), ordered [sin x, cos x, sin y, cos y] as in the published MAE weights.
 
     The first row is the class token's, and is zero.
     """
-    frequencies = 10000 ** -torch.linspace(0, 1, width // 4 + 1, dtype=torch.float64)[:-1]
+    frequencies = temperature ** -torch.linspace(0, 1, width // 4 + 1, dtype=torch.float64)[:-1]
     rows, columns = torch.meshgrid(torch.arange(grid[0]), torch.arange(grid[1]), indexing="ij")
     x, y = (axis.reshape(-1, 1) * frequencies for axis in (columns, rows))
     table = torch.cat([x.sin(), x.cos(), y.sin(), y.cos()], dim=1)

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
+from maekit.apply.masked import masked_model
 from maekit.console import say
 from maekit.engine.devices import start_runtime
 from maekit.engine.run_folder import RunFolder
@@ -10,6 +11,7 @@ from maekit.errors import require
 from maekit.models.adapt import resample_positions
 from maekit.models.spec import Model, ModelSpec, Pretraining
 from maekit.objectives.decoders import DecoderConfig
+from maekit.objectives.locality import start_local
 from maekit.objectives.mae import initialise_encoder
 from maekit.stage import Stage
 from maekit.training.backbone import starting_model
@@ -27,6 +29,8 @@ class MaeConfig(PretrainConfig):
     predict_ratio: float | None = None
     """With the cross-attention decoder, the share of all patches to predict. By default every hidden one."""
     decoder: DecoderConfig = field(default_factory=DecoderConfig)
+    local_start: bool = False
+    """Without --init, start each attention head looking at a neighbouring patch. It helps short runs."""
 
     def recipe_for_photos(self, count: int) -> str:
         return next((recipe for most, recipe in _RECIPES_BY_COUNT if count < most), "vit_base")
@@ -48,7 +52,10 @@ def run(config: MaeConfig) -> RunFolder:
         start = with_decoder_of_init(start, pos_embed=resample_positions(init.decoder["pos_embed"], *grids))
     # The paper's decoder attends to all hidden patches, so it gains nothing by predicting fewer.
     partial_prediction = start.model.spec.decoder_kind == "cross"
-    return pretrain("mae", config, runtime, start, sources, config.predict_ratio if partial_prediction else None)
+    objective = masked_model(start.model, predict_ratio=config.predict_ratio if partial_prediction else None)
+    if config.local_start and init is None:
+        start_local(objective)
+    return pretrain("mae", config, runtime, start, sources, objective)
 
 
 def _encoder_spec(config: MaeConfig, spec: ModelSpec, init: Model | None) -> ModelSpec:

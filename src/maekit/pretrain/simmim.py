@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
+from maekit.apply.masked import masked_model
 from maekit.engine.devices import start_runtime
 from maekit.engine.run_folder import RunFolder
 from maekit.errors import require
@@ -30,7 +31,7 @@ def run(config: SimMIMConfig) -> RunFolder:
     start = starting_model(config, partial(_encoder_spec, config))
     if start.init and start.init.decoder:
         start = with_decoder_of_init(start)
-    return pretrain("simmim", config, runtime, start, sources)
+    return pretrain("simmim", config, runtime, start, sources, masked_model(start.model))
 
 
 def _encoder_spec(config: SimMIMConfig, spec: ModelSpec, _: Model | None) -> ModelSpec:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from maekit.apply.inference import Inference
-from maekit.apply.masked import draw_reconstructions, masked_model
+from maekit.apply.masked import draw_reconstructions
 from maekit.console import say
 from maekit.data.augment import AugmentConfig, Augmenter, Normaliser
 from maekit.data.digits import DIGITS
@@ -19,6 +19,7 @@ from maekit.engine.loop import Validation
 from maekit.engine.run_folder import RunFolder
 from maekit.errors import require
 from maekit.files import atomic
+from maekit.objectives.patches import MaskedModel
 from maekit.report.page import Findings
 from maekit.training.backbone import StartingModel
 from maekit.training.config import TrainConfig, has_small_images
@@ -81,10 +82,9 @@ def pretrain(
     runtime: Runtime,
     start: StartingModel,
     sources: tuple[Source, Source | None],
-    predict_ratio: float | None = None,
+    objective: MaskedModel,
 ) -> RunFolder:
     (train, val), model = sources, start.model
-    objective = masked_model(model, predict_ratio=predict_ratio)
     rows = fitted_batch_size(config, train.count)
     stream = Stream(train, rows, config.seed, repeats=config.augment.repeats, lanes=config.source.open_shards)
 
