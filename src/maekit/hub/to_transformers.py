@@ -30,7 +30,7 @@ def write_transformers(model: Model, folder: Path) -> None:
         save_model(model, folder)
         copy = transformers.AutoModel.from_pretrained(folder)(images).pooler_output
         require_same(copy, network(images), "The transformers model")
-    elif spec.decoder_kind == "self":
+    elif spec.decoder_kind == "self" and spec.image_size[0] == spec.image_size[1]:  # ViTMAE must be square
         _write_vit(model, folder, with_decoder=True)
         _check_autoencoder(model, transformers.ViTMAEForPreTraining.from_pretrained(folder), images)
     else:
