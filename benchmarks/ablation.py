@@ -22,7 +22,8 @@ _PRETRAINING = {
     "partial prediction": {"optim": _ADAMW, **_PIXELS},
     "Muon": _PIXELS,
     "HOG": {},
-    "progressive resolution": {"early_sizes": [20, 24]},
+    "local start": {"local_start": True},
+    "progressive resolution": {"local_start": True, "early_sizes": [20, 24]},
 }
 _FINETUNING = {
     "AdamW": {"optim": _MUON["optim"] | _ADAMW},
@@ -44,7 +45,7 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), pretraining: float = 100, 
     """
     prepare(cifar, out)
     labelled, tuning, runs, rows = out / "labelled", out / "tuning", out / "ablation", []
-    mae = {"config": "tiny32_fast", "data": out / "shards", "compile": False}
+    mae = {"config": "tiny32_fast", "data": out / "shards", "local_start": False, "mask_ratio": 0.75}
     classify = {
         "config": "tiny32_plain",
         "data": labelled,
@@ -63,8 +64,8 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), pretraining: float = 100, 
         return run, f"{maekit.evaluate(model=run, data=tuning).top1:.1f}"
 
     for lever, settings in _PRETRAINING.items():
-        length = steps_in(pretraining, maekit.mae, runs / lever, **mae, **settings)
-        encoder = maekit.mae(out=runs / lever, steps=length, **mae, **settings)
+        length = steps_in(pretraining, maekit.mae, runs / lever, **mae | settings)
+        encoder = maekit.mae(out=runs / lever, steps=length, **mae | settings)
         probe = maekit.probe(model=encoder, data=labelled, val=tuning, pool="mean").linear_top1
         rows.append((f"mae: {lever}", *_cost(encoder), finetuned(lever, "progressive resolution")[1], f"{probe:.1f}"))
     for lever in _FINETUNING:

@@ -15,7 +15,6 @@ from benchmarks.race import command_seconds, own_process
 from maekit.console import say, show_table
 
 Point = tuple[float, float]  # seconds, and top-1 on val/
-_EPOCHS_ON_PEERS_ENCODER = 55
 
 
 def main(cifar: Path, out: Path = Path("runs/cifar"), minutes: float = 40, seeds: int = 3) -> None:
@@ -38,8 +37,8 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), minutes: float = 40, seeds
     rows = {f"peer: {attempt}": (attempt.seconds, top1) for attempt, top1 in peer.items()}
     rows |= {f"tiny32_fast, seed {seed}": point for seed, point in enumerate(fast)} | ours
     _show("pretraining and fine-tuning", (best.seconds, peer[best]), rows)
-    longer = finetuned(out, "tiny32_fast", 0, encoder, "peer", "--epochs", _EPOCHS_ON_PEERS_ENCODER)
-    rows = {"timm": (best.finetuning_seconds, peer[best]), f"tiny32_fast, {_EPOCHS_ON_PEERS_ENCODER} epochs": longer}
+    longer = finetuned(out, "tiny32_long", 0, encoder, "peer")
+    rows = {"timm": (best.finetuning_seconds, peer[best]), "tiny32_long": longer}
     _show("fine-tuning the peer's encoder", rows["timm"], rows)
     _plot([(attempt.seconds, top1) for attempt, top1 in peer.items()], ours, fast, out / "time_to_accuracy.png")
 
@@ -59,9 +58,9 @@ def pipeline(out: Path, recipe: str, seed: int) -> Point:
     return pretraining + finetuning, top1
 
 
-def finetuned(out: Path, recipe: str, seed: int, encoder: Path, name: str, *flags: object) -> Point:
+def finetuned(out: Path, recipe: str, seed: int, encoder: Path, name: str) -> Point:
     run = out / "ours" / f"{name}_{recipe}_{seed}"
-    flags = ("--init", encoder, "--data", out / "labelled", "--val_share", 0, *flags)
+    flags = ("--init", encoder, "--data", out / "labelled", "--val_share", 0)
     seconds = _timed("classify", recipe, seed, run, *flags)
     return seconds, maekit.evaluate(model=run, data=out / "val").top1
 
@@ -98,7 +97,7 @@ def _plot(peer: list[Point], ours: dict[str, Point], seeds: list[Point], file: P
     axes.plot(*in_minutes(peer), "s-", color="C1", label="transformers and timm, tuned")
     axes.axhline(max(top1 for _, top1 in peer), color="C1", linestyle=":", linewidth=1)
     for name, (seconds, top1) in ours.items():
-        axes.annotate(name.partition(",")[0], (seconds / 60, top1), xytext=(-12, 8), textcoords="offset points")
+        axes.annotate(name.partition(",")[0], (seconds / 60, top1), xytext=(8, -10), textcoords="offset points")
     axes.set(xlabel="Minutes of pretraining and fine-tuning", ylabel="Top-1 on CIFAR-10, %", xlim=0)
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)

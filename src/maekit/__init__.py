@@ -8,6 +8,7 @@ Each command is a function of the same name, with the command's flags as keyword
 """
 
 import gc
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
     from maekit.pretrain.mae import mae as mae
     from maekit.pretrain.simmim import simmim as simmim
     from maekit.tour import demo as demo
+
+# OpenMP reads this as torch loads. Its default wait makes training many times slower when another program wants a core.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 # Name to module and summary. A stage is imported when first used, as torch takes seconds.
 STAGES = {
