@@ -34,7 +34,7 @@ _FINETUNING = {
 }
 
 
-def main(cifar: Path, out: Path = Path("runs/cifar"), pretraining: float = 100, finetuning: float = 30) -> None:
+def main(cifar: Path, out: Path = Path("runs/cifar"), pretraining: float = 70, finetuning: float = 20) -> None:
     """Add the levers one at a time.
 
     Args:

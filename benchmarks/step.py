@@ -64,7 +64,7 @@ def main(cases: tuple[Case, ...] = get_args(Case), rounds: int = 5, tuned_only: 
 
 
 def dropped_paths(rounds: int = 5) -> None:
-    """Time a ViT-B classifier's step at ViT-L's drop path of 0.2, with and without skipping."""
+    """Time a compiled ViT-B classifier's step at ViT-L's drop path of 0.2, with and without skipping."""
     race("drop path 0.2", {"skipped": partial(_dropping, True), "computed": partial(_dropping, False)}, rounds)
 
 
@@ -73,7 +73,7 @@ def _dropping(skip: bool) -> Round:
     objective = Classification(vit, LabelLoss())
     if skip:
         skip_dropped_paths(vit)
-    return training_round(objective, [224], *_SHAPES["mae_base"][1 + ON_GPU], classes=2, compiled=False)
+    return training_round(objective, [224], *_SHAPES["mae_base"][1 + ON_GPU], classes=2)
 
 
 def training_round(

@@ -97,7 +97,7 @@ def _plot(peer: list[Point], ours: dict[str, Point], seeds: list[Point], file: P
     axes.plot(*in_minutes(peer), "s-", color="C1", label="transformers and timm, tuned")
     axes.axhline(max(top1 for _, top1 in peer), color="C1", linestyle=":", linewidth=1)
     for name, (seconds, top1) in ours.items():
-        axes.annotate(name.partition(",")[0], (seconds / 60, top1), xytext=(8, -10), textcoords="offset points")
+        axes.annotate(name.partition(",")[0], (seconds / 60, top1), xytext=(-30, 9), textcoords="offset points")
     axes.set(xlabel="Minutes of pretraining and fine-tuning", ylabel="Top-1 on CIFAR-10, %", xlim=0)
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
