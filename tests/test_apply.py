@@ -149,6 +149,19 @@ def test_probes_match_scikit_learn(monkeypatch):
     )
 
 
+@pytest.mark.parametrize("count", [40, 600])
+def test_the_linear_probe_copes_with_correlated_repeated_and_constant_features(count):
+    generator = np.random.default_rng(0)
+    labels = generator.integers(4, size=count + 1000)
+    causes = generator.normal(size=(4, 60))[labels] + 3 * generator.normal(size=(len(labels), 60))
+    mixed = causes * np.logspace(0, -2, 60) @ generator.normal(size=(60, 60))
+    vectors = np.column_stack([mixed, mixed[:, :3], np.ones(len(labels))]).astype(np.float32)
+    known, unknown = (probe.Features(vectors[r], torch.tensor(labels[r])) for r in (slice(count), slice(count, None)))
+    scaled = StandardScaler().fit(known.vectors).transform(vectors).astype(float)
+    theirs = LogisticRegression(tol=1e-8, max_iter=5000).fit(scaled[:count], labels[:count]).predict(scaled[count:])
+    assert (probe.linear_predictions(known, unknown, 4, 1.0).numpy() == theirs).mean() > 0.99
+
+
 @pytest.mark.parametrize("name", ["mae", "simmim"])
 def test_probe_and_reconstruct_run_on_encoders(trained, colours, tmp_path, name):
     result = maekit.probe(model=trained(name), data=colours, pool="mean")

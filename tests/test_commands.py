@@ -145,3 +145,13 @@ def test_a_terminal_gets_a_progress_bar_under_the_launcher(tmp_path):
                 shown += chunk
     os.close(ours)
     assert process.returncode == 0 and "━" in shown.decode() and "data wait" in shown.decode()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP")
+@pytest.mark.parametrize(
+    ("asked", "spins"), [({}, 3000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)]
+)
+def test_idle_threads_sleep_soon_unless_the_user_has_chosen(asked, spins):
+    env = {name: value for name, value in os.environ.items() if "OMP_" not in name} | {"OMP_DISPLAY_ENV": "verbose"}
+    shown = subprocess.run([sys.executable, "-c", "import maekit, torch"], env=env | asked, capture_output=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown.stderr.decode()

@@ -57,6 +57,8 @@ ORDINARY = {
     "stray_bytes.jpg": (encoded(RED).replace(b"\xff\xda", b"\0\0\0\xff\xda", 1), RED),
     "padded_before_exif.jpg": (turned(6, "JPEG").replace(b"\xff\xe1", b"\xff\xff\xff\xe1", 1), CORNER),
     "markers_in_comment.jpg": (encoded(RED, comment=b"\xff\xc0\0\x11\x08\0\1\0\1\3\xff\xda"), RED),
+    "stray_bytes_turned.jpg": (turned(6, "JPEG").replace(b"\xff\xda", b"\0\0\0\xff\xda", 1), CORNER),
+    "stray_bytes_xmp.jpg": (encoded(RED, xmp=b'tiff:Orientation="6"').replace(b"\xff\xda", b"\0\0\0\xff\xda", 1), RED),
     "png_named.jpg": (encoded(RED, "PNG"), RED),
     "a.webp": (encoded(RED, "WEBP"), RED),
     "animated.gif": (encoded(RED, "GIF", save_all=True, append_images=[GREY]), RED),

@@ -26,13 +26,11 @@ def moves(make, shapes, decay=0.1):
     return [(after - first).detach() for after, first in zip(parameters, before, strict=True)]
 
 
-@pytest.mark.parametrize("momentum", [0.95, 0.5])
-def test_muon_matches_torch(momentum):
+@pytest.mark.parametrize(("momentum", "dtype"), [(0.95, torch.float32), (0.5, torch.float32), (0.95, torch.bfloat16)])
+def test_muon_matches_torch(momentum, dtype):
     shapes = [(16, 48), (48, 16), (16, 48)]
     theirs = moves(lambda groups: torch.optim.Muon(groups, momentum=momentum, adjust_lr_fn="match_rms_adamw"), shapes)
-    for ours, reference in zip(
-        moves(lambda groups: Muon(groups, torch.float32, momentum), shapes), theirs, strict=True
-    ):
+    for ours, reference in zip(moves(lambda groups: Muon(groups, dtype, momentum), shapes), theirs, strict=True):
         assert (ours - reference).norm() < 0.03 * reference.norm()  # torch's works in bf16
 
 

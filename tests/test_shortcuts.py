@@ -100,19 +100,23 @@ def batches_of(folder, size, parts, repeats=1, workers=0, **options):
     return list(TrainingBatches([stream], size, CropConfig(), 0, 0, **options).load(range(1), parts, workers))
 
 
-@pytest.mark.parametrize("kind", ["self", "cross"])
-def test_a_local_start_aims_each_head_at_another_neighbour(kind, colours, tmp_path):
-    shape = {"image_size": [32, 48], "patch_size": 4, "backbone_args": {"embed_dim": 128, "depth": 2, "num_heads": 4}}
+@pytest.mark.parametrize(("kind", "rows"), [("self", 12), ("self", 8), ("cross", 8)])
+def test_a_local_start_aims_each_head_at_another_neighbour(kind, rows, colours, tmp_path):
+    shape = {
+        "image_size": [4 * rows, 48],
+        "patch_size": 4,
+        "backbone_args": {"embed_dim": 128, "depth": 2, "num_heads": 4},
+    }
     frozen = {"local_start": True, "steps": 1, "optim": {"lr": 0}, "decoder": {"kind": kind}}
     run = train("mae", colours, tmp_path / "run", **shape, **frozen)
     vit = load_model(run).network
     for block in vit.blocks:
-        q, k, _ = block.attn.qkv(block.norm1(vit.pos_embed[0, 1:])).view(96, 3, 4, 32).permute(1, 2, 0, 3)
-        looks_at = (q @ k.mT).argmax(dim=2).view(4, 8, 12)[:, 1:-1, 1:-1]
-        offsets = (looks_at - torch.arange(96).view(8, 12)[1:-1, 1:-1]).flatten(1)
+        q, k, _ = block.attn.qkv(block.norm1(vit.pos_embed[0, 1:])).view(-1, 3, 4, 32).permute(1, 2, 0, 3)
+        looks_at = (q @ k.mT).argmax(dim=2).view(4, rows, 12)[:, 1:-1, 1:-1]
+        offsets = (looks_at - torch.arange(rows * 12).view(rows, 12)[1:-1, 1:-1]).flatten(1)
         assert offsets.median(dim=1).values.tolist() == [13, 11, -13, -11]  # the four diagonals
     maekit.export(model=run, format="transformers", out=tmp_path / "exported")  # which compares the outputs
-    again = train("mae", colours, tmp_path / "again", init=run, image_size=[32, 48], **frozen)
+    again = train("mae", colours, tmp_path / "again", init=run, image_size=shape["image_size"], **frozen)
     torch.testing.assert_close(load_model(again).network.state_dict(), vit.state_dict())
 
 

@@ -2,5 +2,4 @@
 # this recipe's speed or accuracy. We have no ImageNet result of our own.
 config: vit_large
 early_sizes: [96, 160, 192]
-skip_dropped_paths: true
 optim: {name: muon}

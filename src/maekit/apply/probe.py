@@ -1,6 +1,7 @@
 """The `probe` stage: how well frozen features separate the classes. Features are computed once and kept on disk."""
 
 import json
+import math
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -24,6 +25,7 @@ from maekit.stage import Stage
 _CHUNK = 4096
 _KNN_TEMPERATURE = 0.07
 _LBFGS_ROUNDS, _LBFGS_STEPS = 10, 20
+_CONVERGED = 1e-5  # a fall in the loss
 _DAMPING = 10  # stops the stretching where the penalty, not the data, sets the curvature
 
 
@@ -85,7 +87,9 @@ def _extract(inference: Inference, source: Source, ids: Mapping[str, int], pool:
     labels = []
     with file.open("wb") as stored:
         for batch in inference.batches(source, f"{file.name} features", ids):
-            stored.write(inference.pooled(batch.images, pool).cpu().numpy().tobytes())
+            pooled = inference.pooled(batch.images, pool).cpu().numpy()
+            require(np.isfinite(pooled).all(), "The model's features are not finite. Try --precision fp32.")
+            stored.write(pooled.tobytes())
             labels += batch.targets.to(torch.uint8).argmax(dim=1).tolist()
     vectors = np.memmap(file, np.float32, "r+").reshape(len(labels), -1)
     return Features(vectors, torch.tensor(labels, device=inference.runtime.device))
@@ -104,7 +108,11 @@ def linear_predictions(known: Features, unknown: Features, class_count: int, l2:
     weight = mean.new_zeros(class_count, len(mean), requires_grad=True)  # along those axes
     bias = mean.new_zeros(class_count, requires_grad=True)
     optimiser = torch.optim.LBFGS(
-        [weight, bias], max_iter=_LBFGS_STEPS, tolerance_change=1e-5, history_size=20, line_search_fn="strong_wolfe"
+        [weight, bias],
+        max_iter=_LBFGS_STEPS,
+        tolerance_change=_CONVERGED,
+        history_size=20,
+        line_search_fn="strong_wolfe",
     )
 
     def logits(vectors: Tensor) -> Tensor:
@@ -120,8 +128,11 @@ def linear_predictions(known: Features, unknown: Features, class_count: int, l2:
             total = total.detach() + loss.detach()
         return total
 
+    loss = math.inf
     for _ in track(range(_LBFGS_ROUNDS), "linear probe", _LBFGS_ROUNDS):
-        optimiser.step(objective)
+        before, loss = loss, float(optimiser.step(objective))
+        if before - loss < _CONVERGED:
+            break
     return torch.cat([logits(vectors).argmax(dim=1) for vectors, _ in unknown.chunks()])
 
 

@@ -48,9 +48,10 @@ class Picture:
         self._by_shrink: dict[int, np.ndarray] = {}
         bare = self._layout if self._layout and not self._layout.has_exif else None
         self._stored = Box(0, 0, bare.height, bare.width) if bare else self._open()
-        if self._stored.bottom * self._stored.right > MAX_PIXELS:
+        height, width = self._stored.size()
+        if height * width > MAX_PIXELS:
             raise _too_large()
-        self.height, self.width = self._stored[2:][:: -1 if self._turn and self._turn[0] else 1]
+        self.height, self.width = (width, height) if self._turn and self._turn[0] else (height, width)
 
     @property
     def is_plain_jpeg(self) -> bool:
@@ -68,7 +69,7 @@ class Picture:
             try:
                 return _inside(box, *self._decode_jpeg(box, shrink), shrink)
             except ValueError:  # it objects to flaws that viewers pass over; Pillow still refuses a cut file
-                self._pixels = _decode_with_pillow(read_header(self.data))
+                self._pixels = self._turned(_decode_with_pillow(read_header(self.data), turn=False))
         return _inside(box, self._pixels, self._stored, 1)
 
     def _open(self) -> Box:
@@ -83,30 +84,29 @@ class Picture:
     def _decode_jpeg(self, box: Box, shrink: int) -> tuple[np.ndarray, Box]:
         """Upright pixels that cover the box, and where they lie."""
         if self._layout and self.is_plain_jpeg and not self._reused and box != self._stored:
-            margin = _MARGIN * shrink
-            wanted = Box(box.top - margin, box.left - margin, box.bottom + margin, box.right + margin)
+            wanted = box.grown(_MARGIN * shrink)
             if tiles := jpeg.cut(self.data, self._layout, wanted):
                 return _decode(*tiles, shrink), tiles[1]
             if wanted.bottom < self.height:
                 held = self._stored._replace(bottom=wanted.bottom)
-                shorter = jpeg.with_size(self.data, self._layout, held.bottom, held.right)
-                return _decode(shorter, held, shrink, strict=False), held
+                return _decode(jpeg.with_size(self.data, self._layout, held.size()), held, shrink, strict=False), held
         if shrink not in self._by_shrink:
             self._by_shrink[shrink] = _decode(self.data, self._stored, shrink)
-        pixels, (swap, rows, columns) = self._by_shrink[shrink], self._turn or (0, 1, 1)
-        return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns], self._stored
+        return self._turned(self._by_shrink[shrink]), self._stored
+
+    def _turned(self, pixels: np.ndarray) -> np.ndarray:
+        swap, rows, columns = self._turn or (0, 1, 1)
+        return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
 
 
 def _decode(data: bytes, extent: Box, shrink: int, strict: bool = True) -> np.ndarray:
-    height, width = -((extent.top - extent.bottom) // shrink), -((extent.left - extent.right) // shrink)
-    smallest = {"min_height": height, "min_width": width} if shrink > 1 else {}
-    return simplejpeg.decode_jpeg(data, strict=strict, **smallest)
+    height, width = extent.size(shrink) if shrink > 1 else (0, 0)
+    return simplejpeg.decode_jpeg(data, strict=strict, min_height=height, min_width=width)
 
 
 def _inside(box: Box, pixels: np.ndarray, held: Box, shrink: int) -> np.ndarray:
     """`pixels` show `held`, `shrink` times smaller."""
-    top, left = (box.top - held.top) // shrink, (box.left - held.left) // shrink
-    height, width = -((box.top - box.bottom) // shrink), -((box.left - box.right) // shrink)
+    top, left, (height, width) = (box.top - held.top) // shrink, (box.left - held.left) // shrink, box.size(shrink)
     return pixels[top : top + height, left : left + width]
 
 
@@ -123,9 +123,10 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _decode_with_pillow(image: Image.Image) -> np.ndarray:
+def _decode_with_pillow(image: Image.Image, turn: bool = True) -> np.ndarray:
     try:
-        ImageOps.exif_transpose(image, in_place=True)
+        if turn:
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode[0] in "IF":  # Pillow's own conversion clips these to white or black
             image = Image.fromarray(_to_8_bits(np.asarray(image)))
         elif image.has_transparency_data:

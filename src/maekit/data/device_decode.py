@@ -1,5 +1,6 @@
 """Leaving plain JPEGs for the device, which decodes a whole batch in one call: nvJPEG on CUDA."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maekit.data.decode import Picture
+from maekit.data.decode import Picture, read_header
 from maekit.data.views import Crop
 from maekit.errors import MaekitError, first_line, some
 
@@ -29,7 +30,8 @@ def require_device_decoder() -> None:
 
 
 def suits_device(picture: Picture) -> bool:
-    return picture.is_plain_jpeg and picture.height * picture.width <= _MOST_PIXELS
+    """Raises `UnreadableImage` for damaged headers, which on the device would stop the run."""
+    return picture.is_plain_jpeg and math.prod(read_header(picture.data).size) <= _MOST_PIXELS
 
 
 class UndecodedRows:

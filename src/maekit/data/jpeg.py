@@ -1,10 +1,13 @@
 """A JPEG's structure, read directly: its size without Pillow's slow parser, and the bytes that a crop needs."""
 
+import math
 import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+
+from maekit.batch import Size
 
 END = b"\xff\xd9"
 _START = b"\xff\xd8"
@@ -21,6 +24,12 @@ class Box(NamedTuple):
     left: int
     bottom: int
     right: int
+
+    def size(self, shrink: int = 1) -> Size:
+        return math.ceil((self.bottom - self.top) / shrink), math.ceil((self.right - self.left) / shrink)
+
+    def grown(self, margin: int) -> "Box":
+        return Box(self.top - margin, self.left - margin, self.bottom + margin, self.right + margin)
 
 
 @dataclass(frozen=True)
@@ -64,28 +73,29 @@ def restart_interval(width: int) -> int:
 
 
 def cut(data: bytes, layout: Layout, box: Box) -> tuple[bytes, Box] | None:
-    """A JPEG of whole tiles that cover the box, and where they lie. Tiles are copied, not coded again."""
+    """A smaller JPEG of whole tiles that cover the box, and where they lie. Tiles are copied, not coded again."""
     if layout.tile is None:
+        return None
+    (down, across), height, width = layout.tile, layout.height, layout.width
+    rows, columns = -(-height // down), -(-width // across)
+    top, left = max(0, box.top) // down, max(0, box.left) // across
+    bottom, right = min(rows, -(-box.bottom // down)), min(columns, -(-box.right // across))
+    if (bottom - top, right - left) == (rows, columns):
         return None
     coded = np.frombuffer(data, np.uint8, offset=layout.scan)
     flags = np.flatnonzero(coded[:-1] == 0xFF)
     markers = flags[coded[flags + 1] != 0]  # one after each tile; 0xFF 0x00 is an escaped byte
-    (down, across), height, width = layout.tile, layout.height, layout.width
-    rows, columns = -(-height // down), -(-width // across)
     if len(markers) != rows * columns:
         return None
-    top, left = max(0, box.top) // down, max(0, box.left) // across
-    bottom, right = min(rows, -(-box.bottom // down)), min(columns, -(-box.right // across))
     edges = np.concatenate([[0], markers + 2])
     starts, ends = (side.reshape(rows, columns)[top:bottom, left:right] for side in (edges[:-1], edges[1:]))
     tiles = np.concatenate([coded[a:b] for a, b in zip(starts[:, 0].tolist(), ends[:, -1].tolist(), strict=True)])
     tiles[(ends - starts).cumsum() - 1] = _FIRST_RESTART + np.arange(starts.size) % _RESTART_KINDS
     held = Box(top * down, left * across, min(height, bottom * down), min(width, right * across))
-    headers = with_size(data[: layout.scan], layout, held.bottom - held.top, held.right - held.left)
-    return b"".join([headers, tiles[:-2].data, END]), held
+    return b"".join([with_size(data[: layout.scan], layout, held.size()), tiles[:-2].data, END]), held
 
 
-def with_size(data: bytes, layout: Layout, height: int, width: int) -> bytes:
+def with_size(data: bytes, layout: Layout, size: Size) -> bytes:
     """If only the height shrinks, a decoder stops early and skips the rows below, which is most of their cost."""
     place = layout.frame + 5
-    return b"".join([data[:place], struct.pack(">HH", height, width), memoryview(data)[place + 4 :]])
+    return b"".join([data[:place], struct.pack(">HH", *size), memoryview(data)[place + 4 :]])

@@ -19,7 +19,7 @@ from maekit.finetune.teacher import Teacher
 from maekit.models.spec import ModelSpec
 from maekit.training.supervised import SupervisedConfig
 
-_CACHE_VERSION = 2  # raise it with any change to sample order, crops or augmentation
+_CACHE_VERSION = 3  # raise it with any change to sample order, crops or augmentation
 _CHECK_SALT = np.uint32(0x9E3779B9)
 
 
