@@ -78,7 +78,8 @@ def test_quality_saves_images_again_only_where_that_makes_them_smaller(tmp_path)
     files = {"fine.jpg": encoded(image, quality=100), "coarse.jpg": encoded(image, quality=30)}
     images = write_files(tmp_path / "images", files)
     packed = listing(pack(images, tmp_path / "shards", quality=80))
-    assert packed["fine.jpg"][1] == encoded(Image.open(images / "fine.jpg").convert("RGB"), quality=80)
+    expected = encoded(Image.open(images / "fine.jpg").convert("RGB"), quality=80, restart_marker_blocks=2)
+    assert packed["fine.jpg"][1] == expected
     assert packed["coarse.jpg"][1] == files["coarse.jpg"]
     with pytest.raises(MaekitError, match="--quality"):
         pack(images, tmp_path / "shards")
