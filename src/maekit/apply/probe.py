@@ -68,7 +68,7 @@ class Features:
 def run(config: ProbeConfig) -> ProbeResult:
     runtime = start_alone(config, "probe")
     train, val = open_labelled(config.data, config.val, config.source)
-    require(val, f"{train.name} is too small to hold out images from. Give --val.")
+    require(val, f"{train.name} has too few images of each class to hold any out. Give --val.")
     assert val is not None
     require(not (train.census.multi_label or val.census.multi_label), "`maekit probe` needs one label per image.")
     classes = list(train.census.classes)

@@ -45,6 +45,7 @@ class OptimConfig:
     clip: float | None = None
     """The largest norm of the gradient."""
     muon_momentum: float = 0.95
+    """Only for `muon`. `betas` is only for AdamW."""
 
     def __post_init__(self) -> None:
         for name in ("lr", "base_lr", "weight_decay", "warmup_epochs", "min_lr", "head_scale"):

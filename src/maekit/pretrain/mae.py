@@ -30,7 +30,7 @@ class MaeConfig(PretrainConfig):
     """With the cross-attention decoder, the share of all patches to predict. By default every hidden one."""
     decoder: DecoderConfig = field(default_factory=DecoderConfig)
     local_start: bool = False
-    """Without --init, start each attention head looking at a neighbouring patch. It helps short runs."""
+    """Without --init, start each attention head looking at a neighbouring patch. It helps short runs at 32 px."""
 
     def recipe_for_photos(self, count: int) -> str:
         return next((recipe for most, recipe in _RECIPES_BY_COUNT if count < most), "vit_base")
@@ -55,6 +55,8 @@ def run(config: MaeConfig) -> RunFolder:
     objective = masked_model(start.model, predict_ratio=config.predict_ratio if partial_prediction else None)
     if config.local_start and init is None:
         start_local(objective)
+    elif config.local_start:
+        say("The weights come from --init, so --local_start is left out.")
     return pretrain("mae", config, runtime, start, sources, objective)
 
 
