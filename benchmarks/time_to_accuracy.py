@@ -60,8 +60,7 @@ def pipeline(out: Path, recipe: str, seed: int) -> Point:
 
 def finetuned(out: Path, recipe: str, seed: int, encoder: Path, name: str) -> Point:
     run = out / "ours" / f"{name}_{recipe}_{seed}"
-    flags = ("--init", encoder, "--data", out / "labelled", "--val_share", 0)
-    seconds = _timed("classify", recipe, seed, run, *flags)
+    seconds = _timed("classify", recipe, seed, run, "--init", encoder, "--data", out / "labelled", "--val_share", 0)
     return seconds, maekit.evaluate(model=run, data=out / "val").top1
 
 

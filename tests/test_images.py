@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
+import simplejpeg
 import timm.data
 import torch
 from PIL import Image
@@ -126,6 +127,19 @@ def test_a_part_decoded_alone_is_that_part_of_the_whole(mode, options, blocks, s
         Picture(data[: len(data) // 3]).part(Box(0, 0, 200, 200), spare)
 
 
+@pytest.mark.parametrize("spare", [1, 2, 8])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}, {"restart_marker_rows": 1}])
+def test_the_rows_below_a_part_are_not_decoded(options, spare, monkeypatch):
+    data = encoded(noisy((150, 110, 70), 0, (203, 317)), **options)
+    whole, decoded, decode = Picture(data).pixels(spare), [], simplejpeg.decode_jpeg
+    monkeypatch.setattr(
+        simplejpeg, "decode_jpeg", lambda *args, **kw: decoded.append(decode(*args, **kw)) or decoded[-1]
+    )
+    for rows in (8, 97, 200):
+        assert np.array_equal(Picture(data).part(Box(0, 0, rows, 203), spare), whole[: -(-rows // spare)])
+        assert len(decoded[-1]) < 317 // spare
+
+
 def test_shrunk_images_are_stored_in_tiles_and_a_lost_marker_only_costs_time(tmp_path):
     images = write_files(tmp_path / "images", {"a.png": encoded(noisy((150, 110, 70), 0, (640, 480)), "PNG")})
     [(_, data)] = listing(maekit.shard(data=images, out=tmp_path / "shards", max_side=320)).values()
@@ -139,7 +153,7 @@ def test_shrunk_images_are_stored_in_tiles_and_a_lost_marker_only_costs_time(tmp
 def test_a_crop_from_the_end_of_a_long_strip_is_not_empty():
     strip = Image.new("RGB", (33, 5000), "blue")
     strip.paste("red", (0, 4900, 33, 5000))
-    assert gap(Crop(4960, 0, 33, 33, False).view(Picture(encoded(strip)), (16, 16)), (255, 0, 0)) < 3
+    assert gap(Crop(Box(4960, 0, 4993, 33), False).view(Picture(encoded(strip)), (16, 16)), (255, 0, 0)) < 3
 
 
 def test_a_jpeg_cut_or_damaged_in_its_headers_is_read_at_its_stated_size_or_refused():

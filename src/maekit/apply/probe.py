@@ -100,7 +100,8 @@ def linear_predictions(known: Features, unknown: Features, class_count: int, l2:
     mean = torch.stack([vectors.sum(0) for vectors, _ in known.chunks()]).sum(0) / count
     covariance = torch.zeros(len(mean), len(mean), device=mean.device)
     for vectors, _ in known.chunks():
-        covariance.addmm_((vectors - mean).T, vectors - mean, alpha=1 / count)
+        centred = vectors - mean
+        covariance.addmm_(centred.T, centred, alpha=1 / count)
     scale = (covariance.diagonal() + 1e-12).rsqrt()
     # Features are strongly correlated. Along whitened axes, L-BFGS finds the same optimum in far fewer steps.
     variances, axes = torch.linalg.eigh(covariance * scale * scale[:, None])

@@ -44,10 +44,10 @@ class UndecodedRows:
         """Fill these rows of (B, 3, H, W) uint8 images."""
         for pixels, views in zip(self._decoded(images.device), self.wanted, strict=True):
             for view in views:
-                crop = view.crop
-                part = pixels[None, :, crop.top : crop.top + crop.height, crop.left : crop.left + crop.width].float()
+                top, left, bottom, right = view.crop.box
+                part = pixels[None, :, top:bottom, left:right].float()
                 part = F.interpolate(part, images.shape[2:], mode="bicubic", antialias=True).round_().clamp_(0, 255)
-                images[view.row] = part[0].flip(2) if crop.mirrored else part[0]
+                images[view.row] = part[0].flip(2) if view.crop.mirrored else part[0]
 
     def _decoded(self, device: torch.device) -> Sequence[Tensor]:
         from torchcodec.decoders import decode_jpeg

@@ -44,9 +44,11 @@ class Layout:
 
 def read_layout(data: bytes) -> Layout | None:
     """None for anything but an 8-bit grey or colour JPEG with regular headers."""
+    if not data.startswith(_START):
+        return None
     place, frame, interval, has_exif, kind = len(_START), 0, 0, False, 0
     while kind != _SCAN:
-        if not data.startswith(_START) or place + _FRAME.size > len(data):
+        if place + _FRAME.size > len(data):
             return None
         flag, kind, length = _SEGMENT.unpack_from(data, place)
         if flag != 0xFF or kind == 0xFF:

@@ -38,16 +38,13 @@ class CropConfig:
 
 @dataclass(frozen=True)
 class Crop:
-    top: int
-    left: int
-    height: int
-    width: int
+    box: Box
     mirrored: bool
 
     def view(self, picture: Picture, size: Size) -> Tensor:
         """(H, W, 3)."""
-        box = Box(self.top, self.left, self.top + self.height, self.left + self.width)
-        view = resize(picture.part(box, min(self.height / size[0], self.width / size[1])), size)
+        height, width = self.box.size()
+        view = resize(picture.part(self.box, min(height / size[0], width / size[1])), size)
         return view.flip(1) if self.mirrored else view
 
 
@@ -55,7 +52,7 @@ def random_crop(picture: Picture, size: Size, config: CropConfig, draws: Sequenc
     """Chosen by `CROP_DRAWS` uniform numbers."""
     height, width = _crop_shape(picture, size[1] / size[0], config, draws[3:])
     top, left = int(draws[0] * (picture.height - height + 1)), int(draws[1] * (picture.width - width + 1))
-    return Crop(top, left, height, width, config.flip and draws[2] < 0.5)
+    return Crop(Box(top, left, top + height, left + width), config.flip and draws[2] < 0.5)
 
 
 def _crop_shape(picture: Picture, aspect: float, config: CropConfig, draws: Sequence[float]) -> Size:
