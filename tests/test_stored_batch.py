@@ -1,0 +1,34 @@
+"""Resuming and the teacher cache rely on a step's batch never changing. If it must, raise the cache's version."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+
+from maekit.chance import purpose, uniform
+from maekit.data.augment import AugmentConfig, Augmenter, Normaliser
+from maekit.data.discover import open_source
+from maekit.data.loader import TrainingBatches
+from maekit.data.source import SourceOptions
+from maekit.data.stream import Stream
+from maekit.data.views import CropConfig
+
+SEED = 8
+
+
+def checksum(*tensors):
+    return hashlib.sha256(repr([tensor.long().tolist() for tensor in tensors]).encode()).hexdigest()[:16]
+
+
+def test_an_augmented_batch_is_the_released_one():
+    source = open_source(str(Path(__file__).parent / "formats/1/shards"), SourceOptions())
+    stream = Stream(source, 32, SEED, {"blue": 0, "red": 1}, repeats=2)
+    batch = TrainingBatches([stream], (8, 8), CropConfig(), 2, SEED).build((5, slice(0, 32)))
+    mask = uniform(batch.seeds, 16, purpose("mask")).argsort(dim=1)
+    loaded = checksum(batch.images, batch.targets, batch.seeds, mask)
+
+    normaliser = Normaliser([0.4, 0.5, 0.6], [0.2, 0.25, 0.3], torch.device("cpu"))
+    batch = Augmenter(AugmentConfig(operations=4, erase=0.25, mixup=0.8, cutmix=1.0), normaliser)(batch)
+    # Rounded, as processors differ in the last bits. With this seed, no value is within 1e-4 of a tie.
+    values = torch.cat([batch.images.flatten() * 3, batch.targets.flatten() * 97]) + 0.123
+    assert (loaded, checksum(values.round())) == ("c88b07d8d67c90ad", "cb7268dfa6812b65")
