@@ -4,8 +4,8 @@ from pathlib import Path
 
 import maekit
 from benchmarks.cifar import prepare, seconds, steps_in
-from maekit.console import show_table
-from maekit.engine.run_folder import RunFolder
+from maekit.common.console import show_table
+from maekit.training.run_folder import RunFolder
 
 _SMALL_FIRST = {"early_sizes": [20, 20, 20, 20]}
 _MUON = {"optim": {"lr": 3e-3, "head_scale": 3}}

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import maekit
 from benchmarks.cifar import prepare, seconds, steps_in
-from maekit.console import show_table
-from maekit.engine.run_folder import RunFolder
+from maekit.common.console import show_table
+from maekit.training.run_folder import RunFolder
 
-Part = Literal["distill", "cache", "backbones", "few"]
+Subset = Literal["distill", "cache", "backbones", "few"]
 _RESNET = "timm/resnet18.a1_in1k"
 
 
@@ -43,7 +43,7 @@ class Task:
 def main(
     cifar: Path,
     out: Path = Path("runs/cifar"),
-    parts: tuple[Part, ...] = ("distill", "cache", "backbones", "few"),
+    parts: tuple[Subset, ...] = ("distill", "cache", "backbones", "few"),
 ) -> None:
     """Train the tiny32 recipes and their baselines, and score each on val/.
 

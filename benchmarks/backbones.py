@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.race import ON_GPU, own_process, peak_memory
 from benchmarks.step import training_round
-from maekit.console import show_table
+from maekit.common.console import show_table
 from maekit.models.spec import ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import maekit
-from maekit.engine.run_folder import RunFolder
+from maekit.training.run_folder import RunFolder
 
 # Of each class's training images. `held_out` chooses checkpoints, and `tuning` chooses settings.
 _SUBSETS = {

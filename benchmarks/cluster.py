@@ -10,16 +10,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.race import DEVICE
-from maekit.batch import Batch
-from maekit.console import show_table
-from maekit.engine.checkpoints import Checkpoints
-from maekit.engine.devices import DeviceConfig, start_runtime
-from maekit.engine.learner import Learner
-from maekit.engine.run_folder import RunFolder
-from maekit.engine.update import OptimConfig
+from maekit.common.console import show_table
+from maekit.data.batch import Batch
 from maekit.models.spec import ModelSpec, build
-from maekit.objectives.decoders import DecoderConfig
-from maekit.objectives.mae import MaskedAutoencoder
+from maekit.objectives.mae.decoders import DecoderConfig
+from maekit.objectives.mae.model import MaskedAutoencoder
+from maekit.runtime.devices import DeviceConfig, start_runtime
+from maekit.training.checkpoints import Checkpoints
+from maekit.training.optim.optimiser import OptimConfig
+from maekit.training.run_folder import RunFolder
+from maekit.training.state import Learner
 
 
 def checkpoint(rounds: int = 4, threads: int | None = None) -> None:

@@ -12,8 +12,8 @@ from PIL import Image
 
 import maekit
 from benchmarks.race import command_seconds
-from maekit.console import show_table
-from maekit.data.folders import find_files
+from maekit.common.console import show_table
+from maekit.data.sources.folders import find_files
 
 # Images, classes, their format and size, and the steps of each training stage.
 _INPUTS = {"small": (60, 3, "png", (75, 50), 2), "large": (20_000, 500, "jpg", (160, 120), 20)}

@@ -11,15 +11,15 @@ import psutil
 
 import maekit
 from benchmarks.race import command_seconds, own_process
-from maekit.console import show_table
-from maekit.data.discover import open_source
-from maekit.data.folders import find_files
-from maekit.data.loader import TrainingBatches
-from maekit.data.manifest import MANIFEST
-from maekit.data.source import SourceOptions
-from maekit.data.stream import Stream
-from maekit.data.tar_shard import index_name
-from maekit.data.views import CropConfig
+from maekit.common.console import show_table
+from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.sampler import Sampler
+from maekit.data.loading.views import CropConfig
+from maekit.data.shards.manifest import MANIFEST
+from maekit.data.shards.tar_shard import index_name
+from maekit.data.sources.discover import open_source
+from maekit.data.sources.folders import find_files
+from maekit.data.sources.source import SourceOptions
 
 _SHARD_WRITER_LOOP = """
 import pathlib, random, sys, webdataset
@@ -88,7 +88,7 @@ def _made_up(real: Path, folder: Path, count: int) -> Path:
 def _start_loading(folder: Path) -> tuple[str, str, str]:
     memory, started = psutil.Process().memory_info().rss, time.perf_counter()
     source = open_source(str(folder), SourceOptions())
-    batches = TrainingBatches([Stream(source, 256, 0)], (32, 32), CropConfig(), 0, 0).load(
+    batches = TrainingBatches([Sampler(source, 256, 0)], (32, 32), CropConfig(), 0, 0).load(
         range(100), [slice(0, 256)], 0
     )
     next(batches)

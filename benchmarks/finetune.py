@@ -7,17 +7,17 @@ from pathlib import Path
 import torch
 
 from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, race
-from maekit.data.augment import AugmentConfig, Augmenter, Normaliser
-from maekit.data.discover import open_source
-from maekit.data.loader import TrainingBatches
-from maekit.data.source import SourceOptions
-from maekit.data.stream import Stream
-from maekit.data.views import CropConfig
-from maekit.engine.devices import DeviceConfig, start_runtime
-from maekit.engine.learner import Learner
-from maekit.engine.update import OptimConfig
+from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
+from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.sampler import Sampler
+from maekit.data.loading.views import CropConfig
+from maekit.data.sources.discover import open_source
+from maekit.data.sources.source import SourceOptions
 from maekit.models.spec import ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss
+from maekit.runtime.devices import DeviceConfig, start_runtime
+from maekit.training.optim.optimiser import OptimConfig
+from maekit.training.state import Learner
 
 _CLASSES = tuple(map(str, range(1000)))
 _VIT_SMALL = ModelSpec("vit_small_patch16_224", (224, 224), classes=_CLASSES)
@@ -54,8 +54,8 @@ def ours(spec: ModelSpec, folder: Path, batch_size: int, steps: int) -> Round:
     objective = Classification(build(spec, drop_path_rate=0.1), LabelLoss(smoothing=0.1)).to(DEVICE)
     runtime.tune(objective, training=True)
     learner = Learner(objective, OptimConfig(), runtime, ema=0.9998, compiled=True)
-    stream = Stream(source, batch_size, 0, {name: index for index, name in enumerate(source.census.classes)})
-    batches = TrainingBatches([stream], spec.image_size, CropConfig(0.08), len(spec.classes), 0)
+    sampler = Sampler(source, batch_size, 0, {name: index for index, name in enumerate(source.label_counts.classes)})
+    batches = TrainingBatches([sampler], spec.image_size, CropConfig(0.08), len(spec.classes), 0)
     loaded = enumerate(batches.load(range(10**9), [slice(0, batch_size)], runtime.workers, ON_GPU))
     augment = Augmenter(AugmentConfig(2, 9, 0.25, 0.8, 1.0), Normaliser(spec.mean, spec.std, DEVICE))
 

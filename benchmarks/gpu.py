@@ -7,9 +7,9 @@ from pathlib import Path
 
 import maekit
 from benchmarks.race import command_seconds
-from maekit.console import show_table
-from maekit.engine.cuda import GpuConfig
-from maekit.engine.run_folder import RunFolder
+from maekit.common.console import show_table
+from maekit.runtime.cuda import GpuConfig
+from maekit.training.run_folder import RunFolder
 
 
 def main(

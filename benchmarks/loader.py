@@ -11,12 +11,12 @@ import torch
 
 import maekit
 from benchmarks.race import Round, race
-from maekit.data.augment import AugmentConfig, Augmenter, Normaliser
-from maekit.data.discover import open_source
-from maekit.data.loader import TrainingBatches
-from maekit.data.source import SourceOptions
-from maekit.data.stream import Stream
-from maekit.data.views import CropConfig
+from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
+from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.sampler import Sampler
+from maekit.data.loading.views import CropConfig
+from maekit.data.sources.discover import open_source
+from maekit.data.sources.source import SourceOptions
 
 _BATCH, _BATCHES_PER_ROUND = 48, 8
 _PACKINGS = {
@@ -52,8 +52,8 @@ def main(photos: Path, rounds: int = 5) -> None:
 
 def ours(shards: Path, min_scale: float = 0.2, repeats: int = 1, augmented: bool = False) -> Round:
     torch.set_num_threads(1)
-    stream = Stream(open_source(str(shards), SourceOptions()), _BATCH, 0, repeats=repeats)
-    batches: Any = TrainingBatches([stream], (224, 224), CropConfig(min_scale), 0, 0).load(
+    sampler = Sampler(open_source(str(shards), SourceOptions()), _BATCH, 0, repeats=repeats)
+    batches: Any = TrainingBatches([sampler], (224, 224), CropConfig(min_scale), 0, 0).load(
         range(10**9), [slice(0, _BATCH)], 0
     )
     if augmented:

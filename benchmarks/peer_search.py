@@ -14,8 +14,8 @@ import torch
 
 from benchmarks import peer_training as peer
 from benchmarks.race import ON_GPU
-from maekit.console import say
-from maekit.engine.devices import keep_freed_memory
+from maekit.common.console import say
+from maekit.runtime.devices import keep_freed_memory
 
 _WARM_UP_STEPS, _TIMED_STEPS = 8, 32
 _TRIAL_SHARE = 1 / 16

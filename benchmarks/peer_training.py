@@ -23,7 +23,7 @@ from torch import Tensor
 from benchmarks.race import DEVICE, ON_GPU, compile_layers
 from benchmarks.step import SMALL_VIT, SMALL_VIT_MAE
 from maekit.models.load import load_model
-from maekit.objectives.positions import sincos_table
+from maekit.objectives.mae.positions import sincos_table
 
 PRETRAINING_BATCH, FINETUNING_BATCH = 256, 128
 _MEAN, _STD = (255 * torch.tensor(values).view(3, 1, 1) for values in (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from maekit.console import say, show_table
+from maekit.common.console import say, show_table
 
 Round = Callable[[], int]  # does some work, and returns how many images that was
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

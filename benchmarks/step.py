@@ -9,16 +9,16 @@ import torch
 
 import maekit
 from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, race
-from maekit.batch import Batch
-from maekit.engine.devices import DeviceConfig, start_runtime
-from maekit.engine.learner import Learner
-from maekit.engine.update import OptimConfig
+from maekit.data.batch import Batch
 from maekit.models.spec import ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss
-from maekit.objectives.decoders import DecoderConfig
-from maekit.objectives.mae import MaskedAutoencoder
+from maekit.objectives.mae.decoders import DecoderConfig
+from maekit.objectives.mae.model import MaskedAutoencoder
 from maekit.objectives.shortcut import skip_dropped_paths
 from maekit.objectives.simmim import SimMIM
+from maekit.runtime.devices import DeviceConfig, start_runtime
+from maekit.training.optim.optimiser import OptimConfig
+from maekit.training.state import Learner
 
 Case = Literal["mae_base", "mae_base_fast", "mae_32", "simmim"]
 # Image size, then the batch and the steps per round on a CPU and on a GPU.

@@ -12,7 +12,7 @@ import maekit
 from benchmarks.cifar import prepare
 from benchmarks.peer_search import Attempt, PeerSearch
 from benchmarks.race import command_seconds, own_process
-from maekit.console import say, show_table
+from maekit.common.console import say, show_table
 
 Point = tuple[float, float]  # seconds, and top-1 on val/
 

@@ -13,7 +13,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["maekit.tour", "maekit.pretrain.simmim", "torch._dynamo", "matplotlib.figure"])
+_context.set_forkserver_preload(
+    ["maekit.commands.demo", "maekit.pretrain.simmim", "torch._dynamo", "matplotlib.figure"]
+)
 
 
 def free_port():

@@ -10,12 +10,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import maekit
-from maekit.data.discover import open_source
-from maekit.data.loader import TrainingBatches
-from maekit.data.source import SourceOptions
-from maekit.data.stream import Stream
-from maekit.data.views import CropConfig
-from maekit.engine.memory import split_rows
+from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.sampler import Sampler
+from maekit.data.loading.views import CropConfig
+from maekit.data.sources.discover import open_source
+from maekit.data.sources.source import SourceOptions
+from maekit.training.microbatches import split_batch
 
 VIT = {
     "backbone": "vit_tiny_patch16_224",
@@ -118,11 +118,11 @@ def global_batches(source, batch_size, steps, ranks=1, workers=0, most=1000, see
     """The paths and pixels of each step, put together from what each rank loads."""
     shares = []
     for rank in range(ranks):
-        stream = Stream(
+        sampler = Sampler(
             open_source(str(source), SourceOptions(**options)), batch_size, seed, lanes=options.get("open_shards")
         )
-        parts = split_rows(batch_size, rank, ranks, most)
-        loaded = list(TrainingBatches([stream], (8, 8), CropConfig(), 0, seed).load(range(steps), parts, workers))
+        parts = split_batch(batch_size, rank, ranks, most)
+        loaded = list(TrainingBatches([sampler], (8, 8), CropConfig(), 0, seed).load(range(steps), parts, workers))
         shares.append([loaded[step * len(parts) : (step + 1) * len(parts)] for step in range(steps)])
     whole = [[part for share in step for part in share] for step in zip(*shares, strict=True)]
     return [

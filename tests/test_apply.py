@@ -15,8 +15,8 @@ from sklearn.preprocessing import StandardScaler
 
 import maekit
 from maekit import MaekitError
-from maekit.apply import probe
-from maekit.data.labels import match_classes
+from maekit.commands import probe
+from maekit.data.sources.labels import match_classes
 from maekit.models.folder import save_model
 from maekit.models.spec import Model, ModelSpec, build, unnamed_classes
 

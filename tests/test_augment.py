@@ -5,10 +5,10 @@ import torch
 from PIL import ImageEnhance, ImageOps
 from samples import noisy
 
-from maekit.batch import Batch
-from maekit.chance import purpose, uniform
-from maekit.data import randaugment
-from maekit.data.augment import AugmentConfig, Augmenter, Normaliser, erase, mix
+from maekit.common.rng import purpose, uniform
+from maekit.data.augment import randaugment
+from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser, erase, mix
+from maekit.data.batch import Batch
 
 IMAGE = noisy((150, 110, 70), 0, (48, 32))
 PIXELS = torch.from_numpy(np.array(IMAGE)).permute(2, 0, 1)[None].float()

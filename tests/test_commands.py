@@ -14,9 +14,9 @@ from processes import ROOT, command, succeed
 from samples import encoded, noisy, write_files
 
 import maekit
-from maekit.engine.run_folder import RunFolder
-from maekit.recipes import recipe_names
+from maekit.cli.recipes import recipe_names
 from maekit.training.backbone import starting_model
+from maekit.training.run_folder import RunFolder
 
 TRAINING = ("mae", "simmim", "classify", "distill")
 
@@ -100,7 +100,7 @@ def test_every_recipe_is_valid_and_documented(stage, recipe):
         assert 1e6 < count < 3e6 or recipe != "tiny32"
 
 
-@pytest.mark.parametrize("stage", maekit.STAGES)
+@pytest.mark.parametrize("stage", maekit.COMMANDS)
 def test_every_setting_is_documented(stage, capsys):
     with pytest.raises(SystemExit):
         getattr(maekit, stage).main(["--help"])
@@ -110,7 +110,7 @@ def test_every_setting_is_documented(stage, capsys):
 
 
 def test_the_package_and_its_help_import_nothing_heavy():
-    code = "import sys, maekit.cli\ntry: maekit.cli.main()\nfinally: assert not {'torch', 'numpy'} & set(sys.modules)"
+    code = "import sys, maekit.__main__ as m\ntry: m.main()\nfinally: assert not {'torch', 'numpy'} & set(sys.modules)"
     assert "reconstruct" in succeed(command("python", "-c", code, "--help"))
 
 
@@ -127,7 +127,9 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         wheel.extractall(tmp_path / "site")
     assert {path.name.partition("-")[0] for path in (tmp_path / "site").iterdir()} == {"maekit"}
     where = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}
-    assert str(tmp_path) in succeed(command("python", "-c", "import maekit.recipes as r; print(r._CONFIGS)", **where))
+    assert str(tmp_path) in succeed(
+        command("python", "-c", "import maekit.cli.recipes as r; print(r._CONFIGS)", **where)
+    )
     said = succeed(command("python", "-m", "maekit", "demo", "--out", "demo", **where))
     assert float(re.findall(r"distilled student +([\d.]+)", said)[0]) > 85
     assert said.endswith("Report: demo/distill/report.html\n")

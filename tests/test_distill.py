@@ -8,12 +8,12 @@ from samples import COLOURS, SWIN, colour_folders, train, weights, write_files
 
 import maekit
 from maekit import MaekitError
-from maekit.batch import Batch
-from maekit.data.augment import Normaliser
-from maekit.engine.devices import DeviceConfig, start_runtime
-from maekit.finetune.teacher import Teacher
-from maekit.finetune.teacher_cache import OutputCache
+from maekit.data.augment.augmenter import Normaliser
+from maekit.data.batch import Batch
 from maekit.models.spec import Model, ModelSpec, build
+from maekit.runtime.devices import DeviceConfig, start_runtime
+from maekit.training.teacher import Teacher
+from maekit.training.teacher_cache import OutputCache
 
 MIXED = {"operations": 2, "mixup": 0.8, "cutmix": 1.0, "erase": 0.25}
 

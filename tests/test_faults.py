@@ -14,12 +14,12 @@ from processes import ROOT, Ranks, command, free_port, on_ranks
 from samples import assert_same_weights, colour_folders, encoded, settings, train, weights, write_files
 
 from maekit import MaekitError
-from maekit.data.loader import TrainingBatches
-from maekit.engine.learner import Learner
-from maekit.engine.run_folder import RunFolder
-from maekit.engine.update import Updater
-from maekit.errors import Stopped
+from maekit.common.errors import Stopped
+from maekit.data.loading.loader import TrainingBatches
 from maekit.objectives.classification import Classification
+from maekit.training.optim.optimiser import Optimiser
+from maekit.training.run_folder import RunFolder
+from maekit.training.state import Learner
 
 KILLS = int(os.environ.get("MAEKIT_TEST_KILLS", "5"))
 NOISY = {"drop_path": 0.2, "ema": 0.9, "augment": {"operations": 2, "mixup": 0.8, "erase": 0.25}}
@@ -86,8 +86,8 @@ def die(since, patch):
 
 def nan_always(since, patch):
     if is_last_rank():
-        backward = Updater.backward
-        patch.setattr(Updater, "backward", lambda self, loss: backward(self, loss * torch.nan))
+        backward = Optimiser.backward
+        patch.setattr(Optimiser, "backward", lambda self, loss: backward(self, loss * torch.nan))
 
 
 def nan_once(since, patch):
@@ -294,7 +294,7 @@ def test_a_skipped_step_leaves_batch_norms_as_they_were(colours, tmp_path):
 def test_a_script_that_fails_with_workers_running_still_exits(colours, tmp_path):
     val = colour_folders(tmp_path / "val", 50)
     script = (
-        "import maekit, maekit.apply.inference as i; i.Inference.logits = None; "
+        "import maekit, maekit.inference.predictor as i; i.Predictor.logits = None; "
         f"maekit.classify(config='digits', data='{colours}', val='{val}', steps=9, workers=1)"
     )
     failing = command("python", "-c", script, cwd=tmp_path)

@@ -10,7 +10,7 @@ from samples import labels_of, read_csv
 
 import maekit
 from maekit import MaekitError
-from maekit.checkpoint_file import VERSION_KEY
+from maekit.models.checkpoint import VERSION_KEY
 
 
 @pytest.fixture

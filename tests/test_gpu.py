@@ -4,8 +4,8 @@ from processes import on_ranks
 from samples import train
 
 import maekit
-from maekit.chance import uniform
-from maekit.engine.loop import Loop
+from maekit.common.rng import uniform
+from maekit.training.trainer import Loop
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 HEAVY = {"augment": {"operations": 2, "mixup": 0.8, "cutmix": 1.0, "erase": 0.25}, "ema": 0.9}

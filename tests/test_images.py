@@ -13,10 +13,10 @@ from samples import colour_folders, encoded, jpeg, listing, noisy, read_csv, tra
 
 import maekit
 from maekit import MaekitError
-from maekit.data.decode import Picture
-from maekit.data.jpeg import Box, cut, read_layout
-from maekit.data.views import CROP_DRAWS, CentreView, Crop, CropConfig, random_crop
-from maekit.errors import UnreadableImage
+from maekit.common.errors import UnreadableImage
+from maekit.data.images.decode import Picture
+from maekit.data.images.jpeg import Box, cut, read_layout
+from maekit.data.loading.views import CROP_DRAWS, CentreView, Crop, CropConfig, random_crop
 
 RED = Image.new("RGB", (64, 48), (220, 40, 40))
 GREY = Image.new("RGB", (64, 48), (90, 90, 90))

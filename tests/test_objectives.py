@@ -8,22 +8,22 @@ import torch
 import transformers
 from samples import SWIN, VIT
 
-from maekit.apply.masked import masked_model
-from maekit.batch import Batch
-from maekit.engine.devices import DeviceConfig, start_runtime
-from maekit.engine.learner import Learner
-from maekit.engine.update import OptimConfig
+from maekit.data.batch import Batch
+from maekit.models.convert.keys import from_transformers, under
 from maekit.models.folder import save_model
-from maekit.models.keys import from_transformers, under
 from maekit.models.load import load_model
 from maekit.models.spec import Model, ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss, LinearProbe
-from maekit.objectives.decoders import DecoderConfig
 from maekit.objectives.distillation import Distillation
-from maekit.objectives.mae import MaskedAutoencoder, initialise_encoder
-from maekit.objectives.patches import patchify, unpatchify
-from maekit.objectives.positions import sincos_table
+from maekit.objectives.mae.decoders import DecoderConfig
+from maekit.objectives.mae.model import MaskedAutoencoder, initialise_encoder
+from maekit.objectives.mae.positions import sincos_table
+from maekit.objectives.masking import patchify, unpatchify
+from maekit.objectives.pretrained import masked_model
 from maekit.objectives.simmim import SimMIM
+from maekit.runtime.devices import DeviceConfig, start_runtime
+from maekit.training.optim.optimiser import OptimConfig
+from maekit.training.state import Learner
 
 VIT_ARGS = VIT["backbone_args"] | {"patch_size": 4}
 SWIN_ARGS = SWIN["backbone_args"] | {"patch_size": 2, "window_size": 4}

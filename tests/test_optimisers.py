@@ -6,11 +6,11 @@ import torch
 from samples import VIT
 from timm.optim import Lars as TimmLars
 
-from maekit.engine.devices import DeviceConfig, start_runtime
-from maekit.engine.optimisers import Lars, Muon
-from maekit.engine.update import OptimConfig, Schedule, Updater
 from maekit.models.spec import ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss
+from maekit.runtime.devices import DeviceConfig, start_runtime
+from maekit.training.optim.algorithms import Lars, Muon
+from maekit.training.optim.optimiser import OptimConfig, Optimiser, Schedule
 
 
 def moves(make, shapes, decay=0.1):
@@ -43,7 +43,7 @@ def test_lars_matches_timm():
 def updater(**optim):
     spec = ModelSpec(VIT["backbone"], (16, 16), VIT["backbone_args"], classes=("a", "b"))
     objective = Classification(build(spec), LabelLoss())
-    return objective, Updater(objective, OptimConfig(**optim), start_runtime(DeviceConfig(precision="fp32")))
+    return objective, Optimiser(objective, OptimConfig(**optim), start_runtime(DeviceConfig(precision="fp32")))
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon", "lars"])
@@ -94,7 +94,7 @@ def test_schedules():
 @pytest.mark.parametrize("architecture", ["test_vit", "test_resnet", "swin_tiny_patch4_window7_224"])
 def test_only_the_weights_of_layers_decay(architecture, layer_decay):
     objective = Classification(build(ModelSpec(architecture, (32, 32), classes=("a", "b"))), LabelLoss())
-    (adamw,) = Updater(objective, OptimConfig(layer_decay=layer_decay), start_runtime(DeviceConfig())).optimisers
+    (adamw,) = Optimiser(objective, OptimConfig(layer_decay=layer_decay), start_runtime(DeviceConfig())).optimisers
     decayed = {id(parameter) for group in adamw.param_groups if group["weight_decay"] for parameter in group["params"]}
     layers = [layer for layer in objective.modules() if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)]
     assert decayed == {id(layer.weight) for layer in layers}

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from samples import colour_folders, global_batches, jpeg, write_files, write_tar
 
 import maekit
-from maekit.data.order import Order
-from maekit.data.source import Shard, Source
-from maekit.data.stream import Stream
-from maekit.engine.memory import split_rows
+from maekit.data.loading.order import Order
+from maekit.data.loading.sampler import Sampler
+from maekit.data.sources.source import Shard, Source
+from maekit.training.microbatches import split_batch
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
@@ -43,25 +43,25 @@ def test_each_sample_comes_once_in_any_epoch(counts, lanes, seed, epoch):
 )
 def test_ranks_and_parts_share_out_the_same_stream(counts, batch_size, ranks, most, shuffled):
     source = Source("made up", [Counted(count) for count in counts], "", shuffled=shuffled)
-    whole, seen = Stream(source, batch_size, 0), Counter()
-    parts = [part for rank in range(ranks) for part in split_rows(batch_size, rank, ranks, most)]
+    whole, seen = Sampler(source, batch_size, 0), Counter()
+    parts = [part for rank in range(ranks) for part in split_batch(batch_size, rank, ranks, most)]
     for step in range(min(source.count, 40)):
         rows = whole.samples(step, slice(0, batch_size))
-        assert [sample for part in parts for sample in Stream(source, batch_size, 0).samples(step, part)] == rows
+        assert [sample for part in parts for sample in Sampler(source, batch_size, 0).samples(step, part)] == rows
         seen.update(rows)
     assert max(seen.values()) - min(seen.values()) <= 1
     assert max(part.stop - part.start for part in parts) <= most + 1
 
 
 def test_a_machine_reads_about_its_share_of_the_shards():
-    stream = Stream(Source("made up", [Counted(64)] * 256, "", shuffled=True), 128, 0)
+    sampler = Sampler(Source("made up", [Counted(64)] * 256, "", shuffled=True), 128, 0)
     for machine in range(4):
         rows = slice(32 * machine, 32 * machine + 32)
-        assert len({shard for step in range(128) for shard, _ in stream.samples(step, rows)}) == 64
+        assert len({shard for step in range(128) for shard, _ in sampler.samples(step, rows)}) == 64
 
 
 def test_repeated_augmentation_gives_each_image_three_rows_apart():
-    rows = Stream(Source("made up", [Counted(100)], ""), 12, 0, repeats=3).samples(0, slice(0, 12))
+    rows = Sampler(Source("made up", [Counted(100)], ""), 12, 0, repeats=3).samples(0, slice(0, 12))
     assert set(Counter(rows).values()) == {3}
     assert all(rows[i] != rows[i + 1] for i in range(11))
 

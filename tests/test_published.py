@@ -11,9 +11,9 @@ from PIL import Image
 from samples import read_csv
 
 import maekit
-from maekit.apply.masked import masked_model
-from maekit.batch import Batch
+from maekit.data.batch import Batch
 from maekit.models.load import load_model
+from maekit.objectives.pretrained import masked_model
 
 pytestmark = pytest.mark.published
 CLASSIFIERS = ["google/vit-base-patch16-224", "microsoft/swin-tiny-patch4-window7-224", "timm/resnet18.a1_in1k"]

@@ -9,8 +9,8 @@ from servers import FileServer
 
 import maekit
 from maekit import MaekitError
-from maekit.data import location
-from maekit.data.shard_cache import CachedCopy
+from maekit.data.shards import location
+from maekit.data.shards.cache import CachedCopy
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,10 @@ from samples import encoded, jpeg, labels_of, listing, noisy, write_files, write
 
 import maekit
 from maekit import MaekitError
-from maekit.data.discover import open_source, open_splits
-from maekit.data.packer import Packer
-from maekit.data.source import SourceOptions
-from maekit.data.tar_index import scan_tar
+from maekit.data.shards.packer import Packer
+from maekit.data.shards.tar_index import scan_tar
+from maekit.data.sources.discover import open_source, open_splits
+from maekit.data.sources.source import SourceOptions
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 PNG = encoded(noisy((9, 9, 9), 0), "PNG")

@@ -13,14 +13,14 @@ from samples import VIT, encoded, noisy, train, write_files
 
 import maekit
 from maekit import MaekitError
-from maekit.data.discover import open_source
-from maekit.data.loader import TrainingBatches
-from maekit.data.source import SourceOptions
-from maekit.data.stream import Stream
-from maekit.data.views import CropConfig
+from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.sampler import Sampler
+from maekit.data.loading.views import CropConfig
+from maekit.data.sources.discover import open_source
+from maekit.data.sources.source import SourceOptions
 from maekit.models.load import load_model
 from maekit.models.spec import ModelSpec, build
-from maekit.objectives.hog import hog_features, hog_width
+from maekit.objectives.mae.hog import hog_features, hog_width
 from maekit.objectives.shortcut import skip_dropped_paths
 
 CPU = torch.device("cpu")
@@ -96,8 +96,8 @@ def photos(tmp_path_factory):
 
 
 def batches_of(folder, size, parts, repeats=1, workers=0, **options):
-    stream = Stream(open_source(str(folder), SourceOptions()), 6 * repeats, 0, repeats=repeats)
-    return list(TrainingBatches([stream], size, CropConfig(), 0, 0, **options).load(range(1), parts, workers))
+    sampler = Sampler(open_source(str(folder), SourceOptions()), 6 * repeats, 0, repeats=repeats)
+    return list(TrainingBatches([sampler], size, CropConfig(), 0, 0, **options).load(range(1), parts, workers))
 
 
 @pytest.mark.parametrize(("kind", "rows"), [("self", 12), ("self", 8), ("cross", 8)])

@@ -6,8 +6,8 @@ from samples import encoded, jpeg, labels_of, listing, noisy, read_csv, train, w
 
 import maekit
 from maekit import MaekitError
-from maekit.data.discover import open_labelled, open_source, open_splits
-from maekit.data.source import SourceOptions
+from maekit.data.sources.discover import open_labelled, open_source, open_splits
+from maekit.data.sources.source import SourceOptions
 
 OPTIONS = SourceOptions()
 
@@ -94,7 +94,10 @@ def test_class_ids_never_shift(tmp_path):
 def test_the_held_out_part_is_stratified_and_apart(tmp_path):
     tree(tmp_path, *(f"{name}/{n}.jpg" for name, count in (("a", 40), ("b", 10), ("c", 2)) for n in range(count)))
     kept, held = open_labelled(str(tmp_path), None, OPTIONS)
-    assert (kept.census.classes, held.census.classes) == ({"a": 36, "b": 9, "c": 2}, {"a": 4, "b": 1, "c": 0})
+    assert (kept.label_counts.classes, held.label_counts.classes) == (
+        {"a": 36, "b": 9, "c": 2},
+        {"a": 4, "b": 1, "c": 0},
+    )
     assert not set(kept.shards[0].open().paths) & set(held.shards[0].open().paths)
 
 
@@ -160,7 +163,7 @@ def test_parquet_and_saved_data_sets_keep_names_and_bytes(dataset, tmp_path):
     shards = maekit.shard(data=tmp_path / "saved", out=tmp_path / "shards")
     for source in (tmp_path / "parquet", tmp_path / "parquet" / "data" / "train-0.parquet", tmp_path / "saved", shards):
         assert listing(source) == EXPECTED
-        assert list(open_source(str(source), OPTIONS).census.classes) == ["zebra", "ant"]
+        assert list(open_source(str(source), OPTIONS).label_counts.classes) == ["zebra", "ant"]
     assert list(listing(f"{tmp_path}/saved:test")) == ["a.jpg"]
     assert train("classify", tmp_path / "saved", tmp_path / "run", steps=2, workers=1).report.exists()
     with pytest.raises(MaekitError, match="no column 'nope'"):

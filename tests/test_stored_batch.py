@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from maekit.chance import purpose, uniform
-from maekit.data.augment import AugmentConfig, Augmenter, Normaliser
-from maekit.data.discover import open_source
-from maekit.data.loader import TrainingBatches
-from maekit.data.source import SourceOptions
-from maekit.data.stream import Stream
-from maekit.data.views import CropConfig
+from maekit.common.rng import purpose, uniform
+from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
+from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.sampler import Sampler
+from maekit.data.loading.views import CropConfig
+from maekit.data.sources.discover import open_source
+from maekit.data.sources.source import SourceOptions
 
 SEED = 8
 
@@ -22,8 +22,8 @@ def checksum(*tensors):
 
 def test_an_augmented_batch_is_the_released_one():
     source = open_source(str(Path(__file__).parent / "formats/1/shards"), SourceOptions())
-    stream = Stream(source, 32, SEED, {"blue": 0, "red": 1}, repeats=2)
-    batch = TrainingBatches([stream], (8, 8), CropConfig(), 2, SEED).build((5, slice(0, 32)))
+    sampler = Sampler(source, 32, SEED, {"blue": 0, "red": 1}, repeats=2)
+    batch = TrainingBatches([sampler], (8, 8), CropConfig(), 2, SEED).build((5, slice(0, 32)))
     mask = uniform(batch.seeds, 16, purpose("mask")).argsort(dim=1)
     loaded = checksum(batch.images, batch.targets, batch.seeds, mask)
 

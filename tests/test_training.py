@@ -22,13 +22,13 @@ from torch.overrides import TorchFunctionMode
 
 import maekit
 from maekit import MaekitError
-from maekit.data.loader import TrainingBatches
-from maekit.engine import memory
-from maekit.engine.learner import Learner
-from maekit.engine.loop import Validation
-from maekit.engine.meter import Meter
+from maekit.data.loading.loader import TrainingBatches
+from maekit.finetune.supervised import Validator
 from maekit.models.load import load_model
-from maekit.training.supervised import Validator
+from maekit.training import microbatches as memory
+from maekit.training.meter import Meter
+from maekit.training.state import Learner
+from maekit.training.trainer import Validation
 
 HEAVY = {"operations": 2, "mixup": 0.8, "cutmix": 1.0, "erase": 0.25, "repeats": 2}
 

@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 from samples import SWIN, VIT, train, weights
 
 from maekit import MaekitError, classify
-from maekit.apply.masked import masked_model
 from maekit.models.adapt import transfer
-from maekit.models.keys import to_transformers
+from maekit.models.convert.keys import to_transformers
 from maekit.models.load import load_model
 from maekit.models.spec import Model, ModelSpec, build
+from maekit.objectives.pretrained import masked_model
 
 SMALL = {
     "hidden_size": 32,

@@ -12,56 +12,56 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from maekit.errors import MaekitError as MaekitError
+from maekit.common.errors import MaekitError as MaekitError
 
 if TYPE_CHECKING:
-    from maekit.apply.embed import embed as embed
-    from maekit.apply.evaluate import evaluate as evaluate
-    from maekit.apply.predict import predict as predict
-    from maekit.apply.probe import probe as probe
-    from maekit.apply.reconstruct import reconstruct as reconstruct
+    from maekit.commands.demo import demo as demo
+    from maekit.commands.embed import embed as embed
+    from maekit.commands.evaluate import evaluate as evaluate
+    from maekit.commands.export import export as export
+    from maekit.commands.predict import predict as predict
+    from maekit.commands.probe import probe as probe
+    from maekit.commands.publish import publish as publish
+    from maekit.commands.reconstruct import reconstruct as reconstruct
+    from maekit.commands.shard import shard as shard
     from maekit.finetune.classify import classify as classify
     from maekit.finetune.distill import distill as distill
-    from maekit.hub.export import export as export
-    from maekit.hub.publish import publish as publish
-    from maekit.packing import shard as shard
     from maekit.pretrain.mae import mae as mae
     from maekit.pretrain.simmim import simmim as simmim
-    from maekit.tour import demo as demo
 
 # OpenMP reads this as torch loads. Its default wait makes training many times slower when another program wants a core.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 # Name to module and summary. A stage is imported when first used, as torch takes seconds.
-STAGES = {
-    "shard": ("packing", "pack images into WebDataset shards"),
+COMMANDS = {
+    "shard": ("commands.shard", "pack images into WebDataset shards"),
     "mae": ("pretrain.mae", "pretrain a ViT as a masked autoencoder"),
     "simmim": ("pretrain.simmim", "pretrain a Swin with SimMIM"),
     "classify": ("finetune.classify", "fine-tune a classifier, or train one from scratch"),
     "distill": ("finetune.distill", "train a small student from a teacher"),
-    "probe": ("apply.probe", "score frozen features with a linear probe and kNN"),
-    "evaluate": ("apply.evaluate", "measure a classifier on labelled images"),
-    "predict": ("apply.predict", "write each image's class and score to a CSV file"),
-    "embed": ("apply.embed", "write each image's features to a Parquet file"),
-    "reconstruct": ("apply.reconstruct", "draw images as they are, masked and rebuilt"),
-    "export": ("hub.export", "convert a model for ONNX or transformers"),
-    "publish": ("hub.publish", "upload a model to the Hugging Face Hub"),
-    "demo": ("tour", "run the whole pipeline on embedded digits"),
+    "probe": ("commands.probe", "score frozen features with a linear probe and kNN"),
+    "evaluate": ("commands.evaluate", "measure a classifier on labelled images"),
+    "predict": ("commands.predict", "write each image's class and score to a CSV file"),
+    "embed": ("commands.embed", "write each image's features to a Parquet file"),
+    "reconstruct": ("commands.reconstruct", "draw images as they are, masked and rebuilt"),
+    "export": ("commands.export", "convert a model for ONNX or transformers"),
+    "publish": ("commands.publish", "upload a model to the Hugging Face Hub"),
+    "demo": ("commands.demo", "run the whole pipeline on embedded digits"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in STAGES:
+    if name not in COMMANDS:
         raise AttributeError(f"module 'maekit' has no attribute {name!r}")
     collecting = gc.isenabled()
     gc.disable()  # importing torch makes many objects and little garbage
     try:
-        return getattr(import_module(f"maekit.{STAGES[name][0]}"), name)
+        return getattr(import_module(f"maekit.{COMMANDS[name][0]}"), name)
     finally:
         if collecting:
             gc.enable()
 
 
 def __dir__() -> list[str]:
-    return ["MaekitError", *STAGES]
+    return ["MaekitError", *COMMANDS]

@@ -1,4 +1,28 @@
-from maekit.cli import main
+"""The `maekit` command. It imports nothing heavy until it knows the stage."""
+
+import argparse
+import sys
+from importlib.metadata import version
+
+import maekit
+
+
+def main() -> None:
+    commands = "\n".join(f"  {name:12} {summary}" for name, (_, summary) in maekit.COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="maekit",
+        usage="maekit COMMAND [FLAGS]",
+        description=f"From unlabelled images to a published classifier.\n\ncommands:\n{commands}",
+        epilog="`maekit COMMAND --help` lists a command's flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=version("maekit"))
+    parser.add_argument("command", help=argparse.SUPPRESS)
+    command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
+    if command not in maekit.COMMANDS:
+        sys.exit(f"maekit: unknown command {command!r}. The commands are {', '.join(maekit.COMMANDS)}.")
+    getattr(maekit, command).main(sys.argv[2:])
+
 
 if __name__ == "__main__":
     main()

@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from maekit.apply.inference import Inference
-from maekit.data.discover import open_labelled, open_source
-from maekit.engine.devices import start_runtime
-from maekit.engine.run_folder import RunFolder
-from maekit.errors import MaekitError, require
+from maekit.cli.command import Command
+from maekit.common.errors import MaekitError, require
+from maekit.data.sources.discover import open_labelled, open_source
+from maekit.finetune import supervised
+from maekit.inference.predictor import Predictor
 from maekit.models.spec import Model, ModelSpec
 from maekit.objectives.classification import Classification, LinearProbe
-from maekit.report.page import Findings
-from maekit.stage import Stage
-from maekit.training import supervised
+from maekit.report.figures import classifier_findings
+from maekit.report.page import Report
+from maekit.runtime.devices import start_runtime
 from maekit.training.backbone import starting_model, suits_tiny32
-from maekit.training.findings import classifier_findings
-from maekit.training.fit import fit
-from maekit.training.plan import Plan, fitted_batch_size
+from maekit.training.method import Plan, fitted_batch_size
+from maekit.training.run import fit
+from maekit.training.run_folder import RunFolder
 
 _FEW_IMAGES = 10_000
 
@@ -43,7 +43,7 @@ def run(config: ClassifyConfig) -> RunFolder:
     require(config.init or not config.freeze_backbone, "--freeze_backbone needs trained weights from --init.")
     runtime = start_runtime(config)
     train, val = open_labelled(_data(config), config.val, config.source, config.val_share)
-    classes = list(train.census.classes)
+    classes = list(train.label_counts.classes)
 
     def classifier_spec(spec: ModelSpec, init: Model | None) -> ModelSpec:
         new_head = init and not init.spec.classes and not config.freeze_backbone
@@ -56,16 +56,16 @@ def run(config: ClassifyConfig) -> RunFolder:
     objective = kind(model.network, supervised.label_loss(config, spec, train))
     validator = supervised.Validator(spec, val, runtime, config.balance) if val else None
 
-    def conclude(_: RunFolder) -> Findings:
+    def conclude(_: RunFolder) -> Report:
         metrics = validator.measure(model.network) if validator else None
-        return classifier_findings(Inference(model, runtime), val or train, metrics)
+        return classifier_findings(Predictor(model, runtime), val or train, metrics)
 
-    stream = supervised.labelled_stream(config, train, fitted_batch_size(config, train.count))
+    sampler = supervised.labelled_sampler(config, train, fitted_batch_size(config, train.count))
     plan = Plan(
         stage="classify",
         start=start,
         objective=objective,
-        streams=[stream],
+        samplers=[sampler],
         prepare=supervised.augmenter(config, spec, runtime),
         conclude=conclude,
         val=val,
@@ -80,7 +80,7 @@ def _data(config: ClassifyConfig) -> str:
     return config.data
 
 
-classify = Stage("classify", ClassifyConfig, run)
+classify = Command("classify", ClassifyConfig, run)
 
 if __name__ == "__main__":
     classify.main()

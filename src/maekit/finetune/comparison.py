@@ -4,25 +4,25 @@ import time
 
 import torch
 
-from maekit.apply.inference import Inference
-from maekit.apply.metrics import Metrics, measure
-from maekit.data.labels import class_ids
-from maekit.data.source import Source
-from maekit.finetune.teacher import Teacher
+from maekit.data.sources.labels import class_ids
+from maekit.data.sources.source import Source
+from maekit.inference.metrics import Metrics, measure
+from maekit.inference.predictor import Predictor
+from maekit.training.teacher import Teacher
 
 _COMPARED_WITHOUT_VALIDATION = 512
 
 
-def compare(teacher: Teacher, student: Inference, source: Source, metrics: Metrics | None) -> list[list[str]]:
+def compare(teacher: Teacher, student: Predictor, source: Source, metrics: Metrics | None) -> list[list[str]]:
     """Each model sees the images through its own preprocessing."""
     if metrics:
-        spec = teacher.inference.model.spec
-        teacher_metrics = measure(teacher.inference, source, class_ids(source, spec.classes, spec.label_aliases()))
+        spec = teacher.predictor.model.spec
+        teacher_metrics = measure(teacher.predictor, source, class_ids(source, spec.classes, spec.label_aliases()))
         top1 = [f"{teacher_metrics.top1:.2f}", f"{metrics.top1:.2f}"]
         answers = [torch.from_numpy(teacher_metrics.predictions), torch.from_numpy(metrics.predictions)]
     else:
         positions, top1 = list(range(min(source.count, _COMPARED_WITHOUT_VALIDATION))), ["-", "-"]
-        answers = [_answers(model, source, positions) for model in (teacher.inference, student)]
+        answers = [_answers(model, source, positions) for model in (teacher.predictor, student)]
     agreement = 100 * (answers[0] == teacher.order.cpu()[answers[1]]).float().mean()
     return [
         ["model", "top1", "agreement", "parameters", "images/s"],
@@ -30,21 +30,21 @@ def compare(teacher: Teacher, student: Inference, source: Source, metrics: Metri
             "teacher",
             top1[0],
             "100.00",
-            f"{teacher.inference.model.parameter_count:,}",
-            f"{_speed(teacher.inference):,.0f}",
+            f"{teacher.predictor.model.parameter_count:,}",
+            f"{_speed(teacher.predictor):,.0f}",
         ],
         ["student", top1[1], f"{agreement:.2f}", f"{student.model.parameter_count:,}", f"{_speed(student):,.0f}"],
     ]
 
 
-def _answers(model: Inference, source: Source, positions: list[int]) -> torch.Tensor:
+def _answers(model: Predictor, source: Source, positions: list[int]) -> torch.Tensor:
     batches = (
         model.pick(source, positions[i : i + model.batch_size]) for i in range(0, len(positions), model.batch_size)
     )
     return torch.cat([model.logits(batch.images).argmax(dim=1).cpu() for batch in batches if len(batch)])
 
 
-def _speed(model: Inference) -> float:
+def _speed(model: Predictor) -> float:
     """Images per second through the model alone: the quicker of two batches."""
     images, seconds = torch.zeros(model.batch_size, 3, *model.model.spec.image_size, device=model.runtime.device), []
     for _ in range(2):

@@ -5,29 +5,29 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from maekit.apply.inference import Inference
-from maekit.batch import Batch
-from maekit.console import say, show_table
-from maekit.data.discover import EVALUATION, TRAINING, UNLABELLED, open_labelled, open_source
-from maekit.data.labels import labelled_part
-from maekit.data.source import Source
-from maekit.data.stream import Stream
-from maekit.engine.devices import start_runtime
-from maekit.engine.run_folder import RunFolder
-from maekit.errors import MaekitError, require, require_positive
+from maekit.cli.command import Command
+from maekit.common.console import say, show_table
+from maekit.common.errors import MaekitError, require, require_positive
+from maekit.data.batch import Batch
+from maekit.data.loading.sampler import Sampler
+from maekit.data.sources.discover import EVALUATION, TRAINING, UNLABELLED, open_labelled, open_source
+from maekit.data.sources.labels import labelled_part
+from maekit.data.sources.source import Source
+from maekit.finetune import supervised
 from maekit.finetune.comparison import compare
-from maekit.finetune.teacher import Teacher
-from maekit.finetune.teacher_cache import CacheConfig, open_cache
+from maekit.inference.predictor import Predictor
 from maekit.models.load import load_classifier
 from maekit.models.spec import ModelSpec, build, distilled_architecture, vit_architecture, vit_shape
 from maekit.objectives.distillation import Distillation, TeacherLoss
-from maekit.report.page import Findings
-from maekit.stage import Stage
-from maekit.training import supervised
+from maekit.report.figures import classifier_findings
+from maekit.report.page import Report
+from maekit.runtime.devices import start_runtime
 from maekit.training.backbone import starting_model, suits_tiny32
-from maekit.training.findings import classifier_findings
-from maekit.training.fit import fit
-from maekit.training.plan import Plan, fitted_batch_size
+from maekit.training.method import Plan, fitted_batch_size
+from maekit.training.run import fit
+from maekit.training.run_folder import RunFolder
+from maekit.training.teacher import Teacher
+from maekit.training.teacher_cache import CacheConfig, open_cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +62,7 @@ def run(config: DistillConfig) -> RunFolder:
     runtime, teacher_name = start_runtime(config), _teacher_name(config)
     train, unlabelled, val = _open_sources(config)
     teacher_model = load_classifier(teacher_name)
-    classes = list(train.census.classes) if train else teacher_model.spec.classes
+    classes = list(train.label_counts.classes) if train else teacher_model.spec.classes
     multi_label = teacher_model.spec.multi_label
     require(
         multi_label or not supervised.is_multi_label(config, train, val),
@@ -73,13 +73,13 @@ def run(config: DistillConfig) -> RunFolder:
     augment = supervised.augmenter(config, spec, runtime)
     teacher = Teacher(teacher_model, classes, augment.normaliser, runtime)
 
-    streams = _streams(config, train, unlabelled)
-    batch_size = sum(stream.rows for stream in streams)
-    steps_per_epoch = streams[-1].source.count / streams[-1].rows
-    labelled_share = streams[0].rows / batch_size if train else 0.0
+    samplers = _streams(config, train, unlabelled)
+    batch_size = sum(sampler.rows for sampler in samplers)
+    steps_per_epoch = samplers[-1].source.count / samplers[-1].rows
+    labelled_share = samplers[0].rows / batch_size if train else 0.0
     label_loss = supervised.label_loss(config, spec, train)
     objective = Distillation(model.network, label_loss, config.loss, config.alpha, config.temperature, labelled_share)
-    cache = open_cache(config, config.cache, runtime, spec, streams, teacher) if config.cache.views else None
+    cache = open_cache(config, config.cache, runtime, spec, samplers, teacher) if config.cache.views else None
     validator = supervised.Validator(spec, val, runtime, config.balance) if val else None
 
     def prepare(batch: Batch) -> Batch:
@@ -89,10 +89,10 @@ def run(config: DistillConfig) -> RunFolder:
             logits = cache.write(batch, teacher(batch.images)) if cache else teacher(batch.images)
         return replace(batch, teacher_logits=logits)
 
-    def conclude(_: RunFolder) -> Findings:
+    def conclude(_: RunFolder) -> Report:
         if cache:
             say(f"The teacher ran on {cache.misses:,} batches, and the cache gave {cache.hits:,}.")
-        student, shown = Inference(model, runtime), val or streams[-1].source
+        student, shown = Predictor(model, runtime), val or samplers[-1].source
         metrics = validator.measure(model.network) if validator else None
         table = compare(teacher, student, shown, metrics)
         show_table(table[0], table[1:])
@@ -104,7 +104,7 @@ def run(config: DistillConfig) -> RunFolder:
         stage="distill",
         start=start,
         objective=objective,
-        streams=streams,
+        samplers=samplers,
         prepare=prepare,
         conclude=conclude,
         val=val,
@@ -133,7 +133,7 @@ def _any_source(config: DistillConfig) -> Source:
 def _open_sources(config: DistillConfig) -> tuple[Source | None, Source | None, Source | None]:
     """Labelled, unlabelled and validation images."""
     unlabelled = None if config.unlabeled is None else open_source(config.unlabeled, config.source, UNLABELLED)
-    if unlabelled is None and not (only := _any_source(config)).census.labelled:
+    if unlabelled is None and not (only := _any_source(config)).label_counts.labelled:
         unlabelled = only
     elif config.data is not None:
         train, val = open_labelled(config.data, config.val, config.source, config.val_share)
@@ -153,20 +153,20 @@ def _student(spec: ModelSpec) -> ModelSpec:
     )
 
 
-def _streams(config: DistillConfig, train: Source | None, unlabelled: Source | None) -> list[Stream]:
+def _streams(config: DistillConfig, train: Source | None, unlabelled: Source | None) -> list[Sampler]:
     rows = fitted_batch_size(config, sum(source.count for source in (train, unlabelled) if source))
     labelled_rows = rows if train else 0
     if train and unlabelled:  # even, so that mixup never blends a labelled image with an unlabelled one
         require(rows >= 4, "With --unlabeled, --batch_size must be at least 4.")
         labelled_rows = 2 * min(rows // 2 - 1, max(1, round(rows * (1 - config.unlabeled_share) / 2)))
-    streams = [supervised.labelled_stream(config, train, labelled_rows)] if train else []
+    samplers = [supervised.labelled_sampler(config, train, labelled_rows)] if train else []
     if unlabelled:
         repeats, lanes = config.augment.repeats, config.source.open_shards
-        streams.append(Stream(unlabelled, rows - labelled_rows, config.seed + 1, None, repeats, lanes))
-    return streams
+        samplers.append(Sampler(unlabelled, rows - labelled_rows, config.seed + 1, None, repeats, lanes))
+    return samplers
 
 
-distill = Stage("distill", DistillConfig, run)
+distill = Command("distill", DistillConfig, run)
 
 if __name__ == "__main__":
     distill.main()

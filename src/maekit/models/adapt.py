@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maekit.batch import Size
-from maekit.heads import heads
-from maekit.models.keys import Weights
+from maekit.data.batch import Size
+from maekit.models.convert.keys import Weights
+from maekit.models.heads import heads
 from maekit.models.spec import Model, load_strictly
 
 _POOLING_NORMS = ("norm.", "fc_norm.")  # a ViT has one or the other, by its pooling

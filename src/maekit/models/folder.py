@@ -8,8 +8,8 @@ import timm
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from maekit.errors import MaekitError, require_known_version
-from maekit.files import atomic
+from maekit.common.errors import MaekitError, require_known_version
+from maekit.common.files import atomic
 from maekit.models.spec import Model, ModelSpec, require_architecture, unnamed_classes
 
 FORMAT_VERSION = 1

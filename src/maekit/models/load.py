@@ -12,11 +12,11 @@ import timm
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from maekit.checkpoint_file import VERSION_KEY, read_tensors
-from maekit.errors import MaekitError, first_line, require
+from maekit.common.errors import MaekitError, first_line, require
+from maekit.models.checkpoint import VERSION_KEY, read_tensors
+from maekit.models.convert.foreign import read_official, read_transformers
+from maekit.models.convert.keys import under
 from maekit.models.folder import CARD, CONFIG, DECODER, PICKLED_WEIGHTS, PREPROCESSOR, WEIGHTS, read_timm_folder
-from maekit.models.foreign import read_official, read_transformers
-from maekit.models.keys import under
 from maekit.models.spec import Model, ModelSpec, build, load_strictly
 
 _FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors")

@@ -9,8 +9,8 @@ import timm
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, ImageNetInfo
 from torch import Tensor, nn
 
-from maekit.batch import Size
-from maekit.errors import MaekitError, first_line, require, some
+from maekit.common.errors import MaekitError, abridged, first_line, require
+from maekit.data.batch import Size
 
 # Width to: name, depth, heads.
 VIT_SIZES = {192: ("tiny", 12, 3), 384: ("small", 12, 6), 768: ("base", 12, 12), 1024: ("large", 24, 16)}
@@ -133,7 +133,9 @@ def vit_shape(vit: Any) -> tuple[int, int, int, int, int]:
 def require_architecture(name: str) -> None:
     if not timm.is_model(name):
         close = difflib.get_close_matches(name, timm.list_models(), 3)
-        raise MaekitError(f"timm has no architecture {name!r}." + (f" Did you mean {some(close)}?" if close else ""))
+        raise MaekitError(
+            f"timm has no architecture {name!r}." + (f" Did you mean {abridged(close)}?" if close else "")
+        )
 
 
 def build(spec: ModelSpec, **training_args: Any) -> Any:
@@ -160,6 +162,6 @@ def load_strictly(module: nn.Module, weights: dict[str, Tensor], origin: str) ->
         "has no place for": [name for name in weights if name not in wanted],
         "has another shape for": [n for n in wanted if n in weights and weights[n].shape != wanted[n].shape],
     }
-    found = "; ".join(f"it {problem} {some(names, 3)}" for problem, names in problems.items() if names)
+    found = "; ".join(f"it {problem} {abridged(names, 3)}" for problem, names in problems.items() if names)
     require(not found, f"{origin} does not fit the model: {found}.")
     module.load_state_dict(weights)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maekit.batch import Batch
-from maekit.heads import heads
+from maekit.data.batch import Batch
+from maekit.models.heads import heads
 from maekit.objectives.shortcut import skip_unread_tokens
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maekit.batch import Batch
+from maekit.data.batch import Batch
 from maekit.objectives.classification import LabelLoss
 from maekit.objectives.shortcut import skip_unread_tokens
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maekit.batch import Batch
-from maekit.errors import require
-from maekit.objectives.patches import MaskedModel, patchify, pick
+from maekit.common.errors import require
+from maekit.data.batch import Batch
+from maekit.objectives.masking import MaskedObjective, patchify, pick
 
 
 class PixelHead(nn.Module):
@@ -21,7 +21,7 @@ class PixelHead(nn.Module):
         self.pred = nn.Linear(feature_width, pixels)
 
 
-class SimMIM(MaskedModel):
+class SimMIM(MaskedObjective):
     """Hides squares as large as one token of the last stage: 32 pixels in the standard Swins."""
 
     decoder: PixelHead

@@ -3,19 +3,19 @@
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
-from maekit.apply.masked import masked_model
-from maekit.console import say
-from maekit.engine.devices import start_runtime
-from maekit.engine.run_folder import RunFolder
-from maekit.errors import require
+from maekit.cli.command import Command
+from maekit.common.console import say
+from maekit.common.errors import require
 from maekit.models.adapt import resample_positions
 from maekit.models.spec import Model, ModelSpec, Pretraining
-from maekit.objectives.decoders import DecoderConfig
-from maekit.objectives.locality import start_local
-from maekit.objectives.mae import initialise_encoder
-from maekit.stage import Stage
+from maekit.objectives.mae.decoders import DecoderConfig
+from maekit.objectives.mae.initialise import start_local
+from maekit.objectives.mae.model import initialise_encoder
+from maekit.objectives.pretrained import masked_model
+from maekit.pretrain.masked import PretrainConfig, open_unlabelled, pretrain, with_decoder_of_init
+from maekit.runtime.devices import start_runtime
 from maekit.training.backbone import starting_model
-from maekit.training.masked import PretrainConfig, open_unlabelled, pretrain, with_decoder_of_init
+from maekit.training.run_folder import RunFolder
 
 _RECIPES_BY_COUNT = ((20_000, "few_images"), (500_000, "vit_small_fast"))
 
@@ -78,7 +78,7 @@ def _encoder_spec(config: MaeConfig, spec: ModelSpec, init: Model | None) -> Mod
     return replace(spec, args=spec.args_without_pooling, classes=(), multi_label=False, pretraining=settings)
 
 
-mae = Stage("mae", MaeConfig, run)
+mae = Command("mae", MaeConfig, run)
 
 if __name__ == "__main__":
     mae.main()

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from maekit.apply.masked import masked_model
-from maekit.engine.devices import start_runtime
-from maekit.engine.run_folder import RunFolder
-from maekit.errors import require
+from maekit.cli.command import Command
+from maekit.common.errors import require
 from maekit.models.spec import Model, ModelSpec
-from maekit.stage import Stage
+from maekit.objectives.pretrained import masked_model
+from maekit.pretrain.masked import PretrainConfig, open_unlabelled, pretrain, with_decoder_of_init
+from maekit.runtime.devices import start_runtime
 from maekit.training.backbone import starting_model
-from maekit.training.masked import PretrainConfig, open_unlabelled, pretrain, with_decoder_of_init
+from maekit.training.run_folder import RunFolder
 
 _FEW_IMAGES = 100_000
 
@@ -41,7 +41,7 @@ def _encoder_spec(config: SimMIMConfig, spec: ModelSpec, _: Model | None) -> Mod
     )
 
 
-simmim = Stage("simmim", SimMIMConfig, run)
+simmim = Command("simmim", SimMIMConfig, run)
 
 if __name__ == "__main__":
     simmim.main()

@@ -1,1 +1,1 @@
-"""Pictures, plots and the HTML page."""
+"""The HTML page, its plots and pictures, and the model card."""

@@ -17,7 +17,7 @@ _CONFUSIONS_LISTED = 15
 
 
 @dataclass(frozen=True)
-class Findings:
+class Report:
     """What a stage has to show beyond its curves."""
 
     results: Mapping[str, float] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class Findings:
 
 
 def render(
-    title: str, summary: Mapping[str, str], records: Records, findings: Findings, unreadable: Mapping[str, str]
+    title: str, summary: Mapping[str, str], records: Records, findings: Report, unreadable: Mapping[str, str]
 ) -> str:
     environment = Environment(loader=PackageLoader("maekit.report", "."), autoescape=True, undefined=StrictUndefined)
     environment.filters["embedded"] = _embedded

@@ -1,1 +1,1 @@
-"""What the training stages share: their settings, and the wiring of data and model into the loop."""
+"""What every method shares: the trainer, optimisers, teachers, checkpoints and the run folder."""

@@ -9,10 +9,10 @@ import timm
 import torch
 from timm.layers import to_2tuple
 
-from maekit.checkpoint_file import tensor_bytes
-from maekit.data.source import Source
-from maekit.errors import MaekitError, require
+from maekit.common.errors import MaekitError, require
+from maekit.data.sources.source import Source
 from maekit.models.adapt import transfer
+from maekit.models.checkpoint import tensor_bytes
 from maekit.models.load import load_model
 from maekit.models.spec import Model, ModelSpec, build, require_architecture
 from maekit.training.config import SMALL_SIDE, TrainConfig, has_small_images

@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from maekit.data.decode import read_header
-from maekit.data.source import Source, SourceOptions, a_few_files
-from maekit.data.views import CropConfig
-from maekit.engine.loop import LoopConfig
-from maekit.errors import UnreadableImage, require, require_positive
+from maekit.common.errors import UnreadableImage, require, require_positive
+from maekit.data.images.decode import read_header
+from maekit.data.loading.views import CropConfig
+from maekit.data.sources.source import Source, SourceOptions, a_few_files
+from maekit.training.trainer import LoopConfig
 
 SMALL_SIDE = 64  # pixels; images up to this size count as thumbnails
 _LARGEST_SIDE = 4096

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from maekit.data.location import without_secrets
+from maekit.data.shards.location import without_secrets
 from maekit.training.backbone import weights_checksum
 from maekit.training.config import TrainConfig
-from maekit.training.plan import Plan
+from maekit.training.method import Plan
 
 # These say how a run is carried out, and may change when it is resumed.
 _FREE_TO_CHANGE = {
@@ -48,7 +48,7 @@ def run_identity(config: TrainConfig, plan: Plan) -> dict[str, Any]:
     init = plan.start.init
     return {
         "stage": plan.stage,
-        "the data": "+".join(f"{s.source.count} images ({s.source.fingerprint[:12]})" for s in plan.streams),
+        "the data": "+".join(f"{s.source.count} images ({s.source.fingerprint[:12]})" for s in plan.samplers),
         "the validation data": plan.val and f"{plan.val.count} images ({plan.val.fingerprint[:12]})",
         "the starting weights": init and weights_checksum(init.network),
         **plan.identity,

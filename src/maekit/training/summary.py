@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from maekit.batch import Size
-from maekit.engine.devices import Runtime
-from maekit.engine.update import Schedule
+from maekit.data.batch import Size
+from maekit.runtime.devices import Runtime
 from maekit.training.config import TrainConfig
-from maekit.training.plan import Plan
+from maekit.training.method import Plan
+from maekit.training.optim.optimiser import Schedule
 
 
 def summarise(
@@ -22,9 +22,9 @@ def summarise(
     classes = f"{len(spec.classes):,}{', multi-label' if spec.multi_label else ''}" if spec.classes else ""
     overrides = ", ".join(f"{name} {value}" for name, value in spec.args.items())
     size_ends = {size: end for end, size in early_sizes} | {spec.image_size: schedule.steps} if early_sizes else {}
-    repeats = plan.streams[0].repeats
+    repeats = plan.samplers[0].repeats
     lines = {
-        "data": "; ".join(f"{s.source.name}, {s.source.count:,} images" for s in plan.streams),
+        "data": "; ".join(f"{s.source.name}, {s.source.count:,} images" for s in plan.samplers),
         "classes": classes,
         "validation": plan.val and f"{plan.val.name}, {plan.val.count:,} images",
         "model": f"{spec.architecture}{f' ({overrides})' if overrides else ''}, "

@@ -1,1 +1,0 @@
-"""Stages that use a trained model."""

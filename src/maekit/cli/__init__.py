@@ -1,0 +1,1 @@
+"""From flags, YAML files and recipes to a command's config."""

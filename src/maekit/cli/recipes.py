@@ -1,0 +1,55 @@
+"""Shipped recipes, and how layers of settings combine: a base recipe, the recipe, then flags."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from maekit.common.errors import require
+
+Settings = dict[str, Any]  # by dotted name
+
+_HERE = Path(__file__).parents[1]
+# A wheel holds the recipes inside the package; a checkout has them at its root.
+_CONFIGS = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parents[1] / "configs"
+# Giving one of these makes the recipe's value of the others meaningless.
+_DISPLACES = {
+    "epochs": ("steps",),
+    "steps": ("epochs",),
+    "optim.base_lr": ("optim.lr",),
+    "backbone": ("backbone_args",),
+    "init": ("backbone", "backbone_args", "patch_size"),
+}
+
+
+def recipe_names(stage: str) -> list[str]:
+    return sorted(file.stem for file in (_CONFIGS / stage).glob("*.yaml"))
+
+
+def find_recipe(stage: str, name: str, beside: Path = Path()) -> Path:
+    """A YAML path, or a shipped recipe as `tiny32` or `mae/tiny32`."""
+    own = beside / Path(name).expanduser()
+    if own.is_file():
+        return own
+    short = name.removeprefix(f"{stage}/")
+    require(
+        short in recipe_names(stage),
+        f"--config {name} is neither a file nor a {stage} recipe. The recipes are {', '.join(recipe_names(stage))}.",
+    )
+    return _CONFIGS / stage / f"{short}.yaml"
+
+
+def without_model_size(recipe: Settings) -> Settings:
+    """A recipe that nobody asked for must not resize the model of --init."""
+    return {name: value for name, value in recipe.items() if name not in ("image_size", "window_size")}
+
+
+def combine(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Settings:
+    displaced = {
+        other
+        for name, others in _DISPLACES.items()
+        if upper.get(name) is not None and not (name == "init" and upper[name] == lower.get(name))
+        for other in others
+    }
+    kept = {name: value for name, value in lower.items() if name not in displaced}
+    merged = {name: kept[name] | value for name, value in upper.items() if isinstance(kept.get(name), dict)}
+    return kept | dict(upper) | merged

@@ -1,0 +1,1 @@
+"""Errors, files, the console and random numbers, which every other package uses."""

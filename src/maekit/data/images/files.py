@@ -1,0 +1,23 @@
+"""What counts as an image file, and how large one may be."""
+
+from maekit.common.errors import UnreadableImage
+
+MAX_PIXELS = 250_000_000
+MAX_BYTES = 512 * 2**20
+IMAGE_EXTENSIONS = frozenset(
+    ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "heic", "heif", "avif", "ppm", "pgm"]
+)
+
+
+def extension(name: str) -> str:
+    return name.rpartition(".")[2].lower() if "." in name else ""
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder name is one that operating systems and tools leave behind."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN")
+
+
+def check_bytes(size: int) -> None:
+    if size > MAX_BYTES:
+        raise UnreadableImage(f"{size / 2**20:,.0f} MiB is past the limit of {MAX_BYTES // 2**20} MiB")

@@ -1,0 +1,1 @@
+"""From sources to batches: the order, crops and worker processes."""

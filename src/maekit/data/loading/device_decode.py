@@ -1,0 +1,61 @@
+"""Leaving plain JPEGs for the device, which decodes a whole batch in one call: nvJPEG on CUDA."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maekit.common.errors import MaekitError, abridged, first_line
+from maekit.data.images.decode import Picture, read_header
+from maekit.data.loading.views import Crop
+
+_MOST_PIXELS = 2 * 10**6  # past this, a worker's reduced-scale decode is the cheaper one
+
+
+@dataclass(frozen=True)
+class DeviceCrop:
+    row: int
+    path: str
+    crop: Crop
+
+
+def require_device_decoder() -> None:
+    try:
+        from torchcodec.decoders import decode_jpeg  # noqa: F401
+    except ImportError:
+        raise MaekitError("--gpu.nvjpeg needs `pip install 'torchcodec>=1'`.") from None
+
+
+def suits_device(picture: Picture) -> bool:
+    """Raises `UnreadableImage` for damaged headers, which on the device would stop the run."""
+    return picture.is_plain_jpeg and math.prod(read_header(picture.data).size) <= _MOST_PIXELS
+
+
+class UndecodedRows:
+    def __init__(self, jpegs: dict[bytes, list[DeviceCrop]]) -> None:
+        # One tensor, as those reach the main process through shared memory rather than a pipe.
+        self.data = torch.frombuffer(bytearray().join(jpegs), dtype=torch.uint8)
+        self.lengths, self.wanted = [len(jpeg) for jpeg in jpegs], list(jpegs.values())
+
+    def __call__(self, images: Tensor) -> None:
+        """Fill these rows of (B, 3, H, W) uint8 images."""
+        for pixels, views in zip(self._decoded(images.device), self.wanted, strict=True):
+            for view in views:
+                top, left, bottom, right = view.crop.box
+                part = pixels[None, :, top:bottom, left:right].float()
+                part = F.interpolate(part, images.shape[2:], mode="bicubic", antialias=True).round_().clamp_(0, 255)
+                images[view.row] = part[0].flip(2) if view.crop.mirrored else part[0]
+
+    def _decoded(self, device: torch.device) -> Sequence[Tensor]:
+        from torchcodec.decoders import decode_jpeg
+
+        try:
+            return list(decode_jpeg(list(self.data.split(self.lengths)), device=device))
+        except RuntimeError as error:
+            paths = abridged(views[0].path for views in self.wanted)
+            raise MaekitError(
+                f"The device could not decode the batch of {paths}: {first_line(error)} Resume without --gpu.nvjpeg."
+            ) from None

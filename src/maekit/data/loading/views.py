@@ -1,0 +1,105 @@
+"""From a picture to the uint8 pixels that a model sees: a random crop in training, the centre otherwise."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maekit.common.errors import require
+from maekit.data.batch import Size
+from maekit.data.images.decode import Picture
+from maekit.data.images.jpeg import Box
+
+_CROP_TRIES = 10
+CROP_DRAWS = 3 + 2 * _CROP_TRIES
+_EVALUATION_OVERSAMPLING = 3  # decode well above the target, so that scores agree with a full-size decode
+_LONGEST_ASPECT = 16
+
+
+@dataclass(frozen=True)
+class CropConfig:
+    """The random crop of training images."""
+
+    min_scale: float = 0.2
+    """The smallest crop, as a share of the image's area."""
+    max_aspect: float = 4 / 3
+    """How far a crop's shape may differ from the model's input."""
+    flip: bool = True
+    """Mirror half of the images. Turn it off for text, digits and anything else with a handedness."""
+
+    def __post_init__(self) -> None:
+        require(0 < self.min_scale <= 1, "--crop.min_scale must be above 0 and at most 1.")
+        require(self.max_aspect >= 1, "--crop.max_aspect must be at least 1.")
+
+
+@dataclass(frozen=True)
+class Crop:
+    box: Box
+    mirrored: bool
+
+    def view(self, picture: Picture, size: Size) -> Tensor:
+        """(H, W, 3)."""
+        height, width = self.box.size()
+        view = resize(picture.part(self.box, min(height / size[0], width / size[1])), size)
+        return view.flip(1) if self.mirrored else view
+
+
+def random_crop(picture: Picture, size: Size, config: CropConfig, draws: Sequence[float]) -> Crop:
+    """Chosen by `CROP_DRAWS` uniform numbers."""
+    height, width = _crop_shape(picture, size[1] / size[0], config, draws[3:])
+    top, left = int(draws[0] * (picture.height - height + 1)), int(draws[1] * (picture.width - width + 1))
+    return Crop(Box(top, left, top + height, left + width), config.flip and draws[2] < 0.5)
+
+
+def _crop_shape(picture: Picture, aspect: float, config: CropConfig, draws: Sequence[float]) -> Size:
+    for area_draw, aspect_draw in zip(draws[::2], draws[1::2], strict=True):
+        area = picture.height * picture.width * (config.min_scale + area_draw * (1 - config.min_scale))
+        stretch = math.sqrt(aspect * config.max_aspect ** (2 * aspect_draw - 1))
+        height, width = round(math.sqrt(area) / stretch), round(math.sqrt(area) * stretch)
+        if 0 < height <= picture.height and 0 < width <= picture.width:
+            return height, width
+    # The largest crop of an allowed shape.
+    height = min(picture.height, max(1, round(picture.width / aspect * config.max_aspect)))
+    return height, min(picture.width, max(1, round(picture.height * aspect * config.max_aspect)))
+
+
+@dataclass(frozen=True)
+class CentreView:
+    """timm's evaluation transform: resize to cover size / crop_pct, or squash to it, then cut out the centre."""
+
+    size: Size
+    crop_pct: float
+    squash: bool
+    interpolation: str
+
+    def __call__(self, picture: Picture) -> Tensor:
+        height, width = (max(side, math.floor(side / self.crop_pct)) for side in self.size)
+        spare = min(picture.height / height, picture.width / width)
+        pixels = picture.pixels(spare / _EVALUATION_OVERSAMPLING)
+        if not self.squash:
+            whole = int if height == width else round  # as timm's square and rectangular transforms do
+            covering = [whole(side / spare + 1e-9) for side in (picture.height, picture.width)]
+            # Of a sliver, enlarge only the middle.
+            height, width = min(covering[0], height * _LONGEST_ASPECT), min(covering[1], width * _LONGEST_ASPECT)
+            kept = (math.ceil(pixels.shape[0] * height / covering[0]), math.ceil(pixels.shape[1] * width / covering[1]))
+            pixels = pixels[_centre(pixels.shape, kept)]
+        return resize(pixels, (height, width), self.interpolation)[_centre((height, width), self.size)]
+
+
+def _centre(shape: Sequence[int], size: Size) -> tuple[slice, slice]:
+    top, left = round((shape[0] - size[0]) / 2), round((shape[1] - size[1]) / 2)
+    return slice(top, top + size[0]), slice(left, left + size[1])
+
+
+def resize(pixels: np.ndarray, size: Size, interpolation: str = "bicubic") -> Tensor:
+    """Antialiased, on uint8 channels-last pixels, for which torch has a vectorised kernel."""
+    # A copy settles the strides of one-pixel sides, which may be negative and still count as contiguous.
+    image = torch.from_numpy(pixels.copy() if 1 in pixels.shape else np.ascontiguousarray(pixels))
+    if image.shape[:2] == size:
+        return image
+    mode = "bilinear" if interpolation == "bilinear" else "bicubic"
+    return F.interpolate(image[None].permute(0, 3, 1, 2), size, mode=mode, antialias=True)[0].permute(1, 2, 0)

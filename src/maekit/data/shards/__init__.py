@@ -1,0 +1,1 @@
+"""Reading and writing WebDataset tars, on disk or behind a URL."""

@@ -1,0 +1,145 @@
+"""One tar as a shard, whether it is local, compressed or remote."""
+
+import os
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from filelock import FileLock
+
+from maekit.common.errors import MaekitError, require
+from maekit.common.files import atomic, cache_folder, digest
+from maekit.data.images.files import check_bytes
+from maekit.data.shards.cache import CachedCopy, file_crc, is_compressed
+from maekit.data.shards.location import Location
+from maekit.data.shards.tar_index import END_OF_TAR, TarIndex, cut_or_damaged, scan_tar
+from maekit.data.sources.source import Contents, Shard, SourceOptions
+
+_SCAN_VERSION = 1  # part of the key of cached indexes
+
+
+@dataclass(frozen=True)
+class Packed:
+    """What our manifest records about a shard."""
+
+    size: int
+    crc: int
+    index_crc: int
+
+
+def index_name(tar_name: str) -> str:
+    return f"index/{tar_name.removesuffix('.tar')}.json"
+
+
+class TarShard(Shard):
+    def __init__(
+        self, location: Location, options: SourceOptions, count: int | None = None, packed: Packed | None = None
+    ) -> None:
+        self.location, self.options, self.packed = location, options, packed
+        self.count = -1 if count is None else count  # until `scanned_count` has told it
+        self.cached = location.remote or is_compressed(location)
+
+    @property
+    def counted(self) -> bool:
+        return self.count >= 0
+
+    @cached_property
+    def status(self) -> tuple[int | None, str]:
+        try:
+            return self.location.stat()
+        except FileNotFoundError:
+            raise MaekitError(f"The shard {self.location} is missing. Restore it, or leave it out.") from None
+
+    def check(self, packed_at: int = 0) -> None:
+        """Find a missing, cut or changed shard without reading it all, unless it is newer than its manifest."""
+        size, version = self.status
+        if self.packed and size is not None and size < self.packed.size:
+            raise cut_or_damaged(str(self.location))
+        if self.packed and size is not None and size > self.packed.size:
+            raise self._changed()
+        if self.cached:
+            return
+        if self.packed is None:
+            with self._open_file() as file:
+                file.seek(max(0, (size or 0) - len(END_OF_TAR)))
+                if file.read() != END_OF_TAR:
+                    raise cut_or_damaged(str(self.location))
+        elif int(version) > packed_at:
+            verified = cache_folder("verified") / digest(self.location.address, self.status, self.packed.crc)
+            if not verified.exists() and file_crc(Path(self.location.address)) != self.packed.crc:
+                raise self._changed()
+            verified.touch()
+
+    def scanned_count(self) -> int:
+        return len(self._scanned_index().paths)
+
+    def open(self) -> Contents:
+        index = self._packed_index() or self._scanned_index()
+        require(
+            len(index.paths) == self.count,
+            f"The shard {self.location} holds {len(index.paths):,} images, but the counts beside it say "
+            f"{self.count:,}. Copy it again, or remove the file with the counts.",
+        )
+        offsets, sizes = np.array(index.offsets), np.array(index.sizes)
+
+        def read(sample: int) -> bytes:
+            check_bytes(size := int(sizes[sample]))
+            descriptor = self._open_descriptor()  # opened for each read, so no file stays open or escapes eviction
+            try:
+                data = os.pread(descriptor, size, offsets[sample])
+            finally:
+                os.close(descriptor)
+            if len(data) < size:
+                raise cut_or_damaged(str(self.location))
+            return data
+
+        return Contents(index.paths, index.labels, read)
+
+    def prefetch(self) -> None:
+        if self.cached:
+            self._copy.prefetch()
+
+    @cached_property
+    def _copy(self) -> CachedCopy:
+        limit = int(self.options.cache_gb * 1e9)
+        if self.packed:
+            return CachedCopy(self.location, self.packed.size, str(self.packed.crc), self.packed.crc, limit)
+        return CachedCopy(self.location, *self.status, None, limit)
+
+    def _open_descriptor(self) -> int:
+        if not self.cached:
+            return os.open(self.location.address, os.O_RDONLY)
+        while True:
+            try:
+                return os.open(self._copy.path, os.O_RDONLY)
+            except FileNotFoundError:
+                self._copy.fetch()
+
+    def _open_file(self) -> BinaryIO:
+        return open(self._open_descriptor(), "rb")
+
+    def _packed_index(self) -> TarIndex | None:
+        if self.packed is None:
+            return None
+        data = self.location.parent.child(index_name(self.location.name)).read_if_present()
+        return TarIndex.from_bytes(data) if data and zlib.crc32(data) == self.packed.index_crc else None
+
+    def _scanned_index(self) -> TarIndex:
+        key = digest(_SCAN_VERSION, self.location.address, self.status, self.options.fields)
+        stored = cache_folder("indexes") / f"{key}.json"
+        with FileLock(cache_folder("locks") / key):  # one process scans, and the others wait for it
+            if not stored.exists():
+                try:
+                    with self._open_file() as file, atomic(stored) as scratch:
+                        scratch.write_bytes(scan_tar(file, str(self.location), self.options).to_bytes())
+                except MaekitError:
+                    if self.cached:  # it may have been a bad download
+                        self._copy.path.unlink(missing_ok=True)
+                    raise
+        return TarIndex.from_bytes(stored.read_bytes())
+
+    def _changed(self) -> MaekitError:
+        return MaekitError(f"The shard {self.location} has changed since it was packed. Restore it, or pack again.")

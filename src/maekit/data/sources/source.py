@@ -1,0 +1,182 @@
+"""The one shape that all data takes: shards of known length whose samples can be read in any order."""
+
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from maekit.common.errors import UnreadableImage, require
+from maekit.common.files import digest
+
+Labels = tuple[str, ...]  # empty for an unlabelled image
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """How sources are read. Most need none of this."""
+
+    image_field: str | None = None
+    """The column, or tar member extension, that holds the image."""
+    label_field: str | None = None
+    """The column, tar member extension or JSON key that holds the label."""
+    label_separator: str | None = None
+    """Splits one label cell into several labels, for multi-label data."""
+    class_names: str | None = None
+    """A text file with one class name per line, for data whose labels are indices."""
+    cache_gb: float = 50.0
+    """Disk space for remote and compressed shards."""
+    open_shards: int | None = None
+    """How many shards a batch draws from. By default up to 32."""
+
+    def __post_init__(self) -> None:
+        require(self.cache_gb > 0, "--source.cache_gb must be positive.")
+        require(self.open_shards is None or self.open_shards > 0, "--source.open_shards must be positive.")
+
+    @property
+    def fields(self) -> tuple[str | None, ...]:
+        """The options that change what a scan of a tar finds."""
+        return self.image_field, self.label_field, self.label_separator
+
+
+@dataclass(frozen=True)
+class Contents:
+    paths: Sequence[str]
+    labels: Sequence[Labels]
+    read: Callable[[int], bytes]
+
+
+class Shard(ABC):
+    count: int
+    cache_share: float = 0.0  # the part of the shard cache that it fills while it is being read
+
+    @abstractmethod
+    def open(self) -> Contents: ...
+
+    def prefetch(self) -> None:  # noqa: B027 - only remote shards have anything to do
+        """Say that this shard is, or soon will be, in use."""
+
+
+@dataclass(frozen=True)
+class LabelCounts:
+    classes: dict[str, int]  # images per class, in the order of the class ids
+    labelled: int
+    multi_label: bool
+
+    @classmethod
+    def of(cls, labels: Iterable[Labels], known_classes: Sequence[str] = ()) -> Self:
+        label_sets = Counter(labels)
+        counts: Counter[str] = Counter()
+        for names, images in label_sets.items():
+            counts.update(dict.fromkeys(names, images))
+        ordered = [*known_classes, *sorted(counts.keys() - set(known_classes), key=natural_order)]
+        return cls(
+            {name: counts[name] for name in ordered},
+            label_sets.total() - label_sets[()],
+            any(len(names) > 1 for names in label_sets),
+        )
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # safe to show: it holds no credentials
+    shards: Sequence[Shard]
+    fingerprint: str  # the same for a copy of the data somewhere else
+    modified: str = ""  # changes with any file's modification time
+    shuffled: bool = False  # whether each shard is known to be a random sample of the whole
+    known_classes: Sequence[str] = ()
+    known_counts: LabelCounts | None = None
+
+    @cached_property
+    def count(self) -> int:
+        return sum(shard.count for shard in self.shards)
+
+    @cached_property
+    def label_counts(self) -> LabelCounts:
+        return self.known_counts or LabelCounts.of(self.labels(), self.known_classes)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The position of each shard's first sample, and then the count."""
+        return np.cumsum([0, *(shard.count for shard in self.shards)])
+
+    def locate(self, positions: Sequence[int] | np.ndarray) -> list[tuple[int, int]]:
+        """(shard, index in it) for positions in the whole source."""
+        shards = np.searchsorted(self.starts, positions, side="right") - 1
+        return list(zip(shards.tolist(), (np.asarray(positions) - self.starts[shards]).tolist(), strict=True))
+
+    def open_shard(self, number: int) -> Contents:
+        return self.shards[number].open()
+
+    def spread(self, count: int) -> list[int]:
+        """Positions from end to end. Of remote shards only the first is used, to spare downloads."""
+        reach = self.shards[0].count if self.shards[0].cache_share else self.count
+        return np.linspace(0, reach - 1, min(count, reach)).astype(int).tolist()
+
+    def labels(self) -> Iterator[Labels]:
+        for shard in self.shards:
+            yield from shard.open().labels
+
+    def select(self, chosen: np.ndarray) -> Self:
+        """The samples that a mask over the whole source picks."""
+        masks = np.split(chosen, self.starts[1:-1])
+        parts = [Subset(shard, np.flatnonzero(mask)) for shard, mask in zip(self.shards, masks, strict=True)]
+        return replace(
+            self,
+            shards=[part for part in parts if part.count],
+            fingerprint=digest(self.fingerprint, np.packbits(chosen).tobytes().hex()),
+            known_classes=list(self.label_counts.classes),
+            known_counts=None,
+        )
+
+
+Splits = dict[str, Callable[[], Source]]  # opened on demand, as listing a split can be slow
+
+
+def joined(name: str, parts: Sequence[Source]) -> Source:
+    return Source(
+        name,
+        [shard for part in parts for shard in part.shards],
+        digest([part.fingerprint for part in parts]),
+        digest([part.modified for part in parts]),
+    )
+
+
+class Subset(Shard):
+    """Some of another shard's samples."""
+
+    def __init__(self, whole: Shard, indices: np.ndarray) -> None:
+        self.whole, self.indices = whole, indices
+        self.count, self.cache_share = len(indices), whole.cache_share
+
+    def open(self) -> Contents:
+        whole, indices = self.whole.open(), self.indices.tolist()
+        paths, labels = [whole.paths[i] for i in indices], [whole.labels[i] for i in indices]
+        return Contents(paths, labels, lambda index: whole.read(indices[index]))
+
+    def prefetch(self) -> None:
+        self.whole.prefetch()
+
+
+def a_few_files(shard: Shard, count: int) -> Iterator[bytes]:
+    """Up to `count` samples from end to end, less any that cannot be read."""
+    contents = shard.open()
+    for index in range(0, shard.count, shard.count // count + 1):
+        with suppress(UnreadableImage):
+            yield contents.read(index)
+
+
+def spot_check(shard: Shard) -> int:
+    """A checksum of a few samples. It tells apart sets whose files have the same names and sizes."""
+    return zlib.crc32(b"".join(a_few_files(shard, 8)))
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """Sorts `2` before `10`."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]{1,18})", name))], name

@@ -1,1 +1,0 @@
-"""Stages that hand a model to other people and runtimes."""

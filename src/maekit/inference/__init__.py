@@ -1,0 +1,1 @@
+"""Running a trained model over images, and measuring what it gives."""

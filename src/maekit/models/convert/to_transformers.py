@@ -1,0 +1,85 @@
+"""Folders for transformers: its own classes for MAE encoders, and timm's format, which it reads, for the rest."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maekit.models.convert.checks import require_same, trial_images
+from maekit.models.convert.keys import VIT_SHAPE, to_transformers
+from maekit.models.folder import CONFIG, PREPROCESSOR, WEIGHTS, save_model, save_weights
+from maekit.models.spec import Model, vit_shape
+from maekit.objectives.masking import patchify, pick
+from maekit.objectives.pretrained import masked_model
+
+_PILLOW_BICUBIC = 3
+
+
+@torch.no_grad()
+def write_transformers(model: Model, folder: Path) -> None:
+    import transformers
+
+    spec, network, images = model.spec, model.network, trial_images(model.spec, 2)
+    transformers.logging.disable_progress_bar()
+    if spec.classes:
+        save_model(model, folder)
+        copy = transformers.AutoModelForImageClassification.from_pretrained(folder)(images).logits
+        require_same(copy, network(images), "The transformers model")
+    elif not spec.is_plain_vit:
+        save_model(model, folder)
+        copy = transformers.AutoModel.from_pretrained(folder)(images).pooler_output
+        require_same(copy, network(images), "The transformers model")
+    elif spec.decoder_kind == "self" and spec.image_size[0] == spec.image_size[1]:  # ViTMAE must be square
+        _write_vit(model, folder, with_decoder=True)
+        _check_autoencoder(model, transformers.ViTMAEForPreTraining.from_pretrained(folder), images)
+    else:
+        _write_vit(model, folder, with_decoder=False)
+        copy = transformers.ViTModel.from_pretrained(folder, add_pooling_layer=False)(images).last_hidden_state
+        require_same(copy, network.forward_features(images), "The transformers model")
+
+
+def _write_vit(model: Model, folder: Path, with_decoder: bool) -> None:
+    spec, vit = model.spec, model.network
+    (height, width), weights = spec.image_size, dict(vit.state_dict())
+    config: dict[str, Any] = dict(zip(VIT_SHAPE, vit_shape(vit), strict=True)) | {
+        "architectures": ["ViTModel"],
+        "model_type": "vit",
+        "image_size": height if height == width else [height, width],
+        "layer_norm_eps": vit.blocks[0].norm1.eps,
+        "qkv_bias": vit.blocks[0].attn.qkv.bias is not None,
+        "hidden_act": "gelu",
+    }
+    if with_decoder and (settings := spec.pretraining):
+        decoder = settings["decoder"]
+        weights |= {f"decoder.{name}": tensor for name, tensor in model.decoder.items()}
+        config |= {
+            "architectures": ["ViTMAEForPreTraining"],
+            "model_type": "vit_mae",
+            "decoder_hidden_size": decoder["width"],
+            "decoder_num_hidden_layers": decoder["depth"],
+            "decoder_num_attention_heads": decoder["heads"],
+            "decoder_intermediate_size": int(decoder["width"] * decoder["mlp_ratio"]),
+            "mask_ratio": settings["mask_ratio"],
+            "norm_pix_loss": settings["norm_pix_loss"],
+        }
+    preprocessing = {
+        "image_processor_type": "ViTImageProcessor",
+        "size": {"height": height, "width": width},
+        "resample": _PILLOW_BICUBIC,
+        "image_mean": spec.mean,
+        "image_std": spec.std,
+    }
+    folder.mkdir()
+    (folder / CONFIG).write_text(json.dumps(config, indent=2))
+    (folder / PREPROCESSOR).write_text(json.dumps(preprocessing, indent=2))
+    save_weights(to_transformers(weights, "vit." if with_decoder else ""), folder / WEIGHTS)
+
+
+def _check_autoencoder(model: Model, copy: Any, images: torch.Tensor) -> None:
+    ours = masked_model(model).eval()
+    patches = patchify(images, ours.patch)
+    noise = torch.rand(patches.shape[:2], generator=torch.Generator().manual_seed(0))
+    visible, hidden = noise.argsort(dim=1).tensor_split([ours.visible_count(patches.shape[1])], dim=1)
+    predicted = pick(copy(images, noise=noise).logits, hidden)
+    require_same(predicted, ours.predict(images, patches, visible, hidden), "The transformers model")

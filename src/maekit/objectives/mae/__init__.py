@@ -1,0 +1,1 @@
+"""The masked autoencoder: its model and loss, decoders, targets and starting weights."""

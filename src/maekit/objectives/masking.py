@@ -1,0 +1,82 @@
+"""What masked pretraining shares: cutting images into patches, choosing which to hide, and the pixel targets."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maekit.common.rng import purpose, uniform
+from maekit.data.batch import Batch, Size
+
+_MASK = purpose("mask")
+
+
+def patchify(images: Tensor, patch: Size) -> Tensor:
+    """(B, 3, H, W) to (B, patches, patch height * patch width * 3), patches in reading order."""
+    squares = images.unflatten(3, (-1, patch[1])).unflatten(2, (-1, patch[0]))
+    return squares.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+
+
+def unpatchify(patches: Tensor, patch: Size, size: Size) -> Tensor:
+    squares = patches.reshape(-1, size[0] // patch[0], size[1] // patch[1], *patch, 3)
+    return squares.permute(0, 5, 1, 3, 2, 4).reshape(-1, 3, *size)
+
+
+def pick(tokens: Tensor, indices: Tensor) -> Tensor:
+    """(B, N, D) tokens at (B, K) indices to (B, K, D)."""
+    return tokens.gather(1, indices[..., None].expand(-1, -1, tokens.shape[-1]))
+
+
+def put(tokens: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    return tokens.scatter(1, indices[..., None].expand_as(values), values)
+
+
+def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
+    """Each patch's own mean and standard deviation."""
+    mean = patches.mean(dim=-1, keepdim=True)
+    # Spelled out, as `Tensor.var` is several times slower on a CPU.
+    variance = (patches - mean).square().sum(dim=-1, keepdim=True) / (patches.shape[-1] - 1)
+    return mean, (variance + 1e-6).sqrt()
+
+
+class MaskedObjective(nn.Module, ABC):
+    """Hides a random part of the patches and predicts their pixels from the rest."""
+
+    network: Any  # the plain timm encoder
+    decoder: nn.Module
+    patch: Size
+    normalise_targets: bool
+
+    @abstractmethod
+    def visible_count(self, patch_count: int) -> int: ...
+
+    @abstractmethod
+    def predict(self, images: Tensor, patches: Tensor, visible: Tensor, wanted: Tensor) -> Tensor:
+        """The (B, wanted, pixels) predictions, from the patches at the `visible` indices alone."""
+
+    def draw_mask(self, batch: Batch, patch_count: int) -> tuple[Tensor, Tensor]:
+        """Indices of the visible and of the hidden patches, both in random order."""
+        order = uniform(batch.device_seeds(), patch_count, _MASK).argsort(dim=1, stable=True)
+        visible = self.visible_count(patch_count)
+        return order[:, :visible], order[:, visible:]
+
+    def targets(self, patches: Tensor, wanted: Tensor) -> Tensor:
+        pixels = pick(patches, wanted)
+        if not self.normalise_targets:
+            return pixels
+        mean, deviation = patch_statistics(pixels)
+        return (pixels - mean) / deviation
+
+    @torch.no_grad()
+    def reconstruct(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The images with their hidden patches as NaN, and with those patches predicted."""
+        patches = patchify(batch.images, self.patch)
+        visible, hidden = self.draw_mask(batch, patches.shape[1])
+        predicted = self.predict(batch.images, patches, visible, hidden).float()
+        if self.normalise_targets:  # the model never learns a patch's brightness and contrast, so borrow the true ones
+            mean, deviation = patch_statistics(pick(patches, hidden))
+            predicted = predicted * deviation + mean
+        size = (batch.images.shape[2], batch.images.shape[3])
+        masked = put(patches, hidden, torch.full_like(predicted, torch.nan))
+        return unpatchify(masked, self.patch, size), unpatchify(put(patches, hidden, predicted), self.patch, size)

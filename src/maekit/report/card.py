@@ -1,0 +1,67 @@
+"""The model card. It is made from the model folder alone, which holds no path and no image."""
+
+import re
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from maekit.models.spec import Model
+
+_METRICS = {
+    "top1": ("accuracy", "Top-1 accuracy"),
+    "top5": ("top_5_accuracy", "Top-5 accuracy"),
+    "balanced_accuracy": ("balanced_accuracy", "Balanced accuracy"),
+    "mean_average_precision": ("mean_average_precision", "Mean average precision"),
+}
+_STAGES = {
+    "mae": "MAE pretraining",
+    "simmim": "SimMIM pretraining",
+    "classify": "Classification",
+    "distill": "Distillation",
+}
+_CLASSES_LISTED = 100
+
+
+def as_markdown_text(value: object) -> str:
+    """Whatever Markdown or HTML could act on becomes a character reference."""
+    return re.sub(r"[^\w ,'-]|_", lambda match: f"&#{ord(match[0])};", str(value))
+
+
+def render_card(model: Model, repository: str, license_name: str | None, has_curves: bool) -> str:
+    spec = model.spec
+    last = spec.lineage[-1] if spec.lineage else {}
+    results = {_METRICS[name]: round(value, 2) for name, value in last.get("results", {}).items() if name in _METRICS}
+    task = "image-classification" if spec.classes else "image-feature-extraction"
+    metadata: dict[str, Any] = {
+        "library_name": "timm",
+        "pipeline_tag": task,
+        "tags": ["maekit", "timm", "transformers", *dict.fromkeys(entry["stage"] for entry in spec.lineage)],
+        "license": license_name,
+        "base_model": spec.base_model if spec.base_model != repository else None,
+    }
+    if results:
+        scored = {
+            "task": {"type": task},
+            "dataset": {"type": "custom", "name": "The author's validation images", "split": "validation"},
+            "metrics": [{"type": kind, "name": name, "value": value} for (kind, name), value in results.items()],
+        }
+        metadata["model-index"] = [{"name": repository.partition("/")[2], "results": [scored]}]
+    environment = Environment(
+        loader=PackageLoader("maekit.report", "."),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["text"] = as_markdown_text
+    return environment.get_template("card.md.jinja").render(
+        metadata=yaml.safe_dump({name: value for name, value in metadata.items() if value}, sort_keys=False),
+        repository=repository,
+        spec=spec,
+        millions=model.parameter_count / 1e6,
+        results=results,
+        stages=_STAGES,
+        classes_listed=_CLASSES_LISTED,
+        license=license_name,
+        has_curves=has_curves,
+    )

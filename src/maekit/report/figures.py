@@ -1,0 +1,34 @@
+"""What a finished model has to show in its report."""
+
+from collections.abc import Mapping
+
+from PIL import Image
+
+from maekit.data.sources.source import Source
+from maekit.inference.metrics import Metrics
+from maekit.inference.predictor import Predictor
+from maekit.report.attention import attention_maps
+from maekit.report.page import Report
+from maekit.report.pictures import side_by_side, spotlight, to_picture
+
+_ATTENTION_MAPS = 12
+
+
+def attention_picture(predictor: Predictor, source: Source) -> Mapping[str, Image.Image]:
+    batch = predictor.pick(source, source.spread(_ATTENTION_MAPS))
+    if not len(batch) or not (found := attention_maps(predictor.network, batch.images)):
+        return {}
+    pixels = predictor.normaliser.undo(batch.images)
+    return {found[0]: side_by_side([pixels, spotlight(pixels, found[1])])}
+
+
+def classifier_findings(predictor: Predictor, source: Source, metrics: Metrics | None) -> Report:
+    pictures = attention_picture(predictor, source)
+    if metrics is None:
+        return Report(pictures=pictures)
+    mistakes = []
+    for mistake in sorted(metrics.mistakes, key=lambda mistake: mistake.position):  # so each shard is opened once
+        batch = predictor.pick(source, [mistake.position])
+        mistakes.append((to_picture(predictor.normaliser.undo(batch.images)[0]), batch.paths[0], mistake))
+    mistakes.sort(key=lambda shown: metrics.mistakes.index(shown[2]))
+    return Report(metrics.headline(), {}, pictures, metrics.per_class, metrics.confusion, mistakes)

@@ -1,0 +1,108 @@
+"""The run folder: who may write to it, and its record of metrics."""
+
+import fcntl
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maekit.common.errors import MaekitError, require
+from maekit.common.files import remove_partials, write_json, write_text
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Where a training stage leaves its results."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def _metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def metrics(self) -> list[dict[str, Any]]:
+        records = []
+        for line in self._metrics.read_text().splitlines() if self._metrics.exists() else []:
+            with suppress(ValueError):  # a kill may have cut the last line
+                records.append(json.loads(line))
+        return records
+
+    def record(self, metrics: dict[str, Any]) -> None:
+        with self._metrics.open("a") as file:
+            file.write(json.dumps(metrics, allow_nan=False) + "\n")
+
+    def forget_after(self, step: int) -> None:
+        """Steps past the checkpoint will be run, and recorded, again."""
+        kept = (json.dumps(record) + "\n" for record in self.metrics() if record["step"] <= step)
+        write_text(self._metrics, "".join(kept))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops this kind of lock when its process dies, and workers do not inherit it."""
+        self._refuse_other_contents()
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("w") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise MaekitError(
+                    f"Another run is writing to {self.path}. Wait for it, or choose a new --out."
+                ) from None
+            yield
+
+    def claim(self, identity: dict[str, Any], defaults: dict[str, Any], settings_yaml: str) -> bool:
+        """Start or resume the run that `identity` describes. Returns whether it has already finished.
+
+        A run from before a setting existed had its default.
+        """
+        file, (identity, defaults) = self.path / "run.json", json.loads(json.dumps([identity, defaults]))
+        if file.exists() and (self.model.exists() or any(self.checkpoints.glob("step-*"))):
+            self._refuse_differences(json.loads(file.read_text()), identity, defaults)
+            if self.model.exists() and self.report.exists():
+                return True
+        for folder in (self.path, self.checkpoints):
+            remove_partials(folder)
+        write_json(file, identity)
+        write_text(self.path / "config.yaml", settings_yaml)
+        return False
+
+    def _refuse_other_contents(self) -> None:
+        require(not self.path.is_file(), f"--out {self.path} is a file. Name a folder.")
+        if not (self.path / "run.json").exists():
+            ours = ("config.yaml", "metrics.jsonl", "model", "checkpoints", "report.html", "reconstructions.png")
+            taken = [name for name in ours if (self.path / name).exists()]
+            require(not taken, f"{self.path} already holds {', '.join(taken)} from elsewhere. Choose a new --out.")
+
+    def _refuse_differences(self, stored: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any]) -> None:
+        before = defaults | stored
+        changed = [name for name in now if before.get(name) != now[name]]
+        differences = "; ".join(
+            f"{name} was {_shown(before.get(name))}, now {_shown(now[name])}" for name in changed[:4]
+        )
+        advice = "To start afresh, choose a new --out or delete that one."
+        if self.model.exists() and {"epochs", "steps"} & set(changed):
+            advice += f" To train it further on a new schedule, use --init {self.path} and a new --out."
+        elif not self.model.exists() and set(changed) <= set(defaults):
+            advice += f" To resume it as it was, use --config {self.path / 'config.yaml'}."
+        require(not changed, f"{self.path} holds a different run: {differences}. {advice}")
+
+
+def _shown(value: object) -> object:
+    return "unset" if value is None else value

@@ -1,0 +1,49 @@
+"""The frozen teacher. It stays outside the objective, so it is never trained, shared or saved."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maekit.common.errors import abridged, require
+from maekit.data.augment.augmenter import Normaliser
+from maekit.data.sources.labels import match_classes
+from maekit.inference.predictor import Predictor
+from maekit.models.spec import Model
+from maekit.runtime.devices import Runtime
+from maekit.training.backbone import weights_checksum
+
+
+class Teacher:
+    def __init__(self, model: Model, classes: Sequence[str], student_input: Normaliser, runtime: Runtime) -> None:
+        self.predictor, self.student_input = Predictor(model, runtime), student_input
+        self.checksum = weights_checksum(model.network)
+        self.order = torch.tensor(aligned_classes(model, classes), device=runtime.device)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Logits in the student's class order, for the student's view at the teacher's size and normalisation."""
+        pixels, size = self.student_input.undo(images), self.predictor.model.spec.image_size
+        logits = []
+        for part in pixels.split(self.predictor.batch_size):
+            if part.shape[2:] != size:
+                part = F.interpolate(part, size, mode="bilinear", antialias=part.shape[2] > size[0])
+            logits.append(self.predictor.logits(self.predictor.normaliser(part)))
+        return torch.cat(logits)[:, self.order]
+
+
+def aligned_classes(teacher: Model, classes: Sequence[str]) -> list[int]:
+    """The teacher's id for each of the student's classes."""
+    known = teacher.spec.classes
+    if tuple(classes) == known:
+        return list(range(len(known)))
+    ids = match_classes(classes, known, teacher.spec.label_aliases())
+    used = set(ids.values())
+    only_data = [name for name in classes if name not in ids]
+    only_teacher = [name for index, name in enumerate(known) if index not in used]
+    require(
+        not only_data and not only_teacher,
+        f"The teacher has other classes than the data. Only in the data: {abridged(only_data) or 'none'}. "
+        f"Only in the teacher: {abridged(only_teacher) or 'none'}. Fine-tune the teacher on these classes first.",
+    )
+    return [ids[name] for name in classes]
