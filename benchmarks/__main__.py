@@ -15,22 +15,23 @@ from benchmarks import (
     time_to_accuracy,
 )
 
+BENCHMARKS = {
+    "step": step.main,
+    "dropped_paths": step.dropped_paths,
+    "loader": loader.main,
+    "pack": data.pack,
+    "manifest": data.manifest,
+    "finetune": finetune.main,
+    "predict": predict.main,
+    "checkpoint": cluster.checkpoint,
+    "processes": cluster.processes,
+    "backbones": backbones.main,
+    "accuracy": accuracy.main,
+    "ablation": ablation.main,
+    "time_to_accuracy": time_to_accuracy.main,
+    "commands": commands.main,
+    "gpu": gpu.main,
+}
+
 if __name__ == "__main__":
-    benchmarks = {
-        "step": step.main,
-        "dropped_paths": step.dropped_paths,
-        "loader": loader.main,
-        "pack": data.pack,
-        "manifest": data.manifest,
-        "finetune": finetune.main,
-        "predict": predict.main,
-        "checkpoint": cluster.checkpoint,
-        "processes": cluster.processes,
-        "backbones": backbones.main,
-        "accuracy": accuracy.main,
-        "ablation": ablation.main,
-        "time_to_accuracy": time_to_accuracy.main,
-        "commands": commands.main,
-        "gpu": gpu.main,
-    }
-    auto_cli(benchmarks, as_positional=False, prog="python -m benchmarks")
+    auto_cli(BENCHMARKS, as_positional=False, prog="python -m benchmarks")

@@ -10,7 +10,7 @@ from maekit.common.console import show_table
 from maekit.training.run_folder import RunFolder
 
 Subset = Literal["distill", "cache", "backbones", "few"]
-_RESNET = "timm/resnet18.a1_in1k"
+_RESNET, _VIT = "timm/resnet18.a1_in1k", "google/vit-base-patch16-224"
 
 
 class Task:
@@ -97,5 +97,4 @@ def _backbones(task: Task) -> None:
 
 def _few(task: Task) -> None:
     task.train("resnet_300_labels", config="few_images", data=task.out / "few", init=_RESNET, image_size=128)
-    vit = "google/vit-base-patch16-224"
-    task.train("vit_300_labels", config="few_images", data=task.out / "few", init=vit, image_size=80)
+    task.train("vit_300_labels", config="few_images", data=task.out / "few", init=_VIT, image_size=80)

@@ -6,9 +6,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.race import ON_GPU, own_process, peak_memory
-from benchmarks.step import training_round
+from benchmarks.step import new_model, training_round
 from maekit.common.console import show_table
-from maekit.models.spec import ModelSpec, build
+from maekit.models.spec import ModelSpec
 from maekit.objectives.classification import Classification, LabelLoss
 
 _MODELS = {"ViT-S/16": "vit_small_patch16_224", "Swin-T": "swin_tiny_patch4_window7_224"}
@@ -38,8 +38,8 @@ def main(plot: Path = Path("docs/backbones.png")) -> None:
 
 
 def _measure(architecture: str, size: int) -> tuple[float, float]:
-    objective = Classification(build(ModelSpec(architecture, (size, size), classes=("a", "b"))), LabelLoss())
-    run = training_round(objective, [size], _BATCH, 20 if ON_GPU else 1, classes=2, compiled=False)
+    objective = Classification(new_model(ModelSpec(architecture, (size, size), classes=("a", "b"))), LabelLoss())
+    run = training_round(objective, [size], _BATCH, 20 if ON_GPU else 1, compiled=False)
     times = []
     for _ in range(3):
         started = time.perf_counter()

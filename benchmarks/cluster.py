@@ -9,29 +9,28 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.race import DEVICE
+from accelerate import Accelerator
+
+from benchmarks.race import ON_GPU, lasting_runtime
+from benchmarks.step import Step, new_model
 from maekit.common.console import show_table
-from maekit.data.batch import Batch
-from maekit.models.spec import ModelSpec, build
+from maekit.models.spec import ModelSpec
 from maekit.objectives.mae.decoders import DecoderConfig
 from maekit.objectives.mae.model import MaskedAutoencoder
-from maekit.runtime.devices import DeviceConfig, start_runtime
 from maekit.training.checkpoints import Checkpoints
-from maekit.training.optim.optimiser import OptimConfig
 from maekit.training.run_folder import RunFolder
-from maekit.training.state import Learner
 
 
 def checkpoint(rounds: int = 4, threads: int | None = None) -> None:
     """Time how long a checkpoint of MAE ViT-B holds training up, against Accelerate's save_state."""
-    runtime = start_runtime(DeviceConfig(workers=0, threads=threads))
-    objective = MaskedAutoencoder(build(ModelSpec("vit_base_patch16_224", (224, 224))), DecoderConfig()).to(DEVICE)
-    learner, batch = Learner(objective, OptimConfig(), runtime), Batch.blank(8, (224, 224), 0, DEVICE)
-    runtime.accelerator.prepare(objective, *learner.updater.optimisers)
+    objective = MaskedAutoencoder(new_model(ModelSpec("vit_base_patch16_224", (224, 224))), DecoderConfig())
+    train_step = Step(objective, lasting_runtime(workers=0, threads=threads), compiled=False)
+    batch, state, accelerator = objective.example_batch(8), train_step.state, Accelerator(cpu=not ON_GPU)
+    accelerator.prepare(objective, *state.optimiser.algorithms)
 
     def train() -> None:
-        for step in range(3):
-            float(learner.step([batch], 1, len(batch), step, 1e-4)["loss"])
+        for _ in range(3):
+            float(train_step(batch))
 
     def seconds(*actions: Callable[[], object]) -> float:
         started = time.perf_counter()
@@ -45,10 +44,10 @@ def checkpoint(rounds: int = 4, threads: int | None = None) -> None:
         checkpoints = Checkpoints(Path(scratch), keep=1)
         for step in range(rounds + 1):
             undisturbed = seconds(train)
-            pause.append(seconds(lambda step=step: checkpoints.save(step, learner.state_dict())))
+            pause.append(seconds(lambda step=step: checkpoints.save(step, state.state_dict())))
             slowdown.append(seconds(train) - undisturbed)
             checkpoints.wait()
-            theirs.append(seconds(lambda: runtime.accelerator.save_state(f"{scratch}/peer")))
+            theirs.append(seconds(lambda: accelerator.save_state(f"{scratch}/peer")))
             os.sync()
     medians = [statistics.median(times[1:]) for times in (pause, slowdown, theirs)]
     rows = [

@@ -12,15 +12,15 @@ import psutil
 import maekit
 from benchmarks.race import command_seconds, own_process
 from maekit.common.console import show_table
-from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
 from maekit.data.shards.manifest import MANIFEST
 from maekit.data.shards.tar_shard import index_name
-from maekit.data.sources.discover import open_source
+from maekit.data.sources.discover import Sources
 from maekit.data.sources.folders import find_files
-from maekit.data.sources.source import SourceOptions
 
+_SHARD_COUNTS, _BATCHES = (100, 1000, 10_000), 100
 _SHARD_WRITER_LOOP = """
 import pathlib, random, sys, webdataset
 files = sorted(pathlib.Path(sys.argv[1]).glob("*/*"))
@@ -63,12 +63,12 @@ def manifest(thumbnails: Path) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         real = maekit.shard(data=str(thumbnails), out=f"{scratch}/real", shard_size=10_000)
-        for shards in (100, 1000, 10_000):
+        for shards in _SHARD_COUNTS:
             with own_process() as process:
                 rows.append(
                     process.submit(_start_loading, _made_up(real, Path(scratch) / str(shards), shards)).result()
                 )
-    show_table(["samples", "first batch, s", "MB added after 100 batches"], rows)
+    show_table(["samples", "first batch, s", f"MB added after {_BATCHES} batches"], rows)
 
 
 def _made_up(real: Path, folder: Path, count: int) -> Path:
@@ -87,9 +87,9 @@ def _made_up(real: Path, folder: Path, count: int) -> Path:
 
 def _start_loading(folder: Path) -> tuple[str, str, str]:
     memory, started = psutil.Process().memory_info().rss, time.perf_counter()
-    source = open_source(str(folder), SourceOptions())
-    batches = TrainingBatches([Sampler(source, 256, 0)], (32, 32), CropConfig(), 0, 0).load(
-        range(100), [slice(0, 256)], 0
+    source = Sources().open(str(folder))
+    batches = TrainLoader([Sampler(source, 256, 0)], (32, 32), CropConfig(), 0, 0).load(
+        range(_BATCHES), [slice(0, 256)], 0
     )
     next(batches)
     seconds = time.perf_counter() - started

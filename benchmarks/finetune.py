@@ -6,18 +6,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, race
+from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, lasting_runtime, race
+from benchmarks.step import Step, new_model
 from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
-from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
-from maekit.data.sources.discover import open_source
-from maekit.data.sources.source import SourceOptions
+from maekit.data.sources.discover import Sources
 from maekit.models.spec import ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss
-from maekit.runtime.devices import DeviceConfig, start_runtime
-from maekit.training.optim.optimiser import OptimConfig
-from maekit.training.state import Learner
 
 _CLASSES = tuple(map(str, range(1000)))
 _VIT_SMALL = ModelSpec("vit_small_patch16_224", (224, 224), classes=_CLASSES)
@@ -27,6 +24,7 @@ _VIT_32 = ModelSpec(
     {"patch_size": 4, "embed_dim": 128, "depth": 6, "num_heads": 4},
     classes=_CLASSES[:10],
 )
+_ROUNDS = ((128, 10), (1024, 10)) if ON_GPU else ((32, 1), (128, 8))  # each case's batch and steps
 
 
 def main(photos: Path, thumbnails: Path, rounds: int = 5) -> None:
@@ -37,8 +35,8 @@ def main(photos: Path, thumbnails: Path, rounds: int = 5) -> None:
         thumbnails: Up to ten class folders of 32-pixel JPEGs.
     """
     cases = {
-        "ViT-S, 224 px": (_VIT_SMALL, photos, *((128, 10) if ON_GPU else (32, 1))),
-        "ViT of width 128, 32 px": (_VIT_32, thumbnails, *((1024, 10) if ON_GPU else (128, 8))),
+        "ViT-S, 224 px": (_VIT_SMALL, photos, *_ROUNDS[0]),
+        "ViT of width 128, 32 px": (_VIT_32, thumbnails, *_ROUNDS[1]),
     }
     for title, case in cases.items():
         contenders = {"maekit": partial(ours, *case)}
@@ -50,18 +48,17 @@ def main(photos: Path, thumbnails: Path, rounds: int = 5) -> None:
 
 
 def ours(spec: ModelSpec, folder: Path, batch_size: int, steps: int) -> Round:
-    runtime, source = start_runtime(DeviceConfig()), open_source(str(folder), SourceOptions())
-    objective = Classification(build(spec, drop_path_rate=0.1), LabelLoss(smoothing=0.1)).to(DEVICE)
-    runtime.tune(objective, training=True)
-    learner = Learner(objective, OptimConfig(), runtime, ema=0.9998, compiled=True)
+    runtime, source = lasting_runtime(), Sources().open(str(folder))
+    objective = Classification(new_model(spec, drop_path_rate=0.1), LabelLoss(smoothing=0.1))
+    step = Step(objective, runtime, compiled=True, ema=0.9998)
     sampler = Sampler(source, batch_size, 0, {name: index for index, name in enumerate(source.label_counts.classes)})
-    batches = TrainingBatches([sampler], spec.image_size, CropConfig(0.08), len(spec.classes), 0)
-    loaded = enumerate(batches.load(range(10**9), [slice(0, batch_size)], runtime.workers, ON_GPU))
+    batches = TrainLoader([sampler], spec.image_size, CropConfig(0.08), len(spec.classes), 0)
+    loaded = batches.load(range(10**9), [slice(0, batch_size)], runtime.workers, ON_GPU)
     augment = Augmenter(AugmentConfig(2, 9, 0.25, 0.8, 1.0), Normaliser(spec.mean, spec.std, DEVICE))
 
     def run() -> int:
-        for step, batch in itertools.islice(loaded, steps):
-            learner.step([augment(batch.to(DEVICE))], 1, batch_size, step, 1e-4)
+        for batch in itertools.islice(loaded, steps):
+            step(augment(batch.to(DEVICE)))
         return steps * batch_size
 
     return run

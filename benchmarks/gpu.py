@@ -8,7 +8,7 @@ from pathlib import Path
 import maekit
 from benchmarks.race import command_seconds
 from maekit.common.console import show_table
-from maekit.runtime.cuda import GpuConfig
+from maekit.training.gpu import GpuConfig
 from maekit.training.run_folder import RunFolder
 
 

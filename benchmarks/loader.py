@@ -12,11 +12,10 @@ import torch
 import maekit
 from benchmarks.race import Round, race
 from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
-from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
-from maekit.data.sources.discover import open_source
-from maekit.data.sources.source import SourceOptions
+from maekit.data.sources.discover import Sources
 
 _BATCH, _BATCHES_PER_ROUND = 48, 8
 _PACKINGS = {
@@ -52,8 +51,8 @@ def main(photos: Path, rounds: int = 5) -> None:
 
 def ours(shards: Path, min_scale: float = 0.2, repeats: int = 1, augmented: bool = False) -> Round:
     torch.set_num_threads(1)
-    sampler = Sampler(open_source(str(shards), SourceOptions()), _BATCH, 0, repeats=repeats)
-    batches: Any = TrainingBatches([sampler], (224, 224), CropConfig(min_scale), 0, 0).load(
+    sampler = Sampler(Sources().open(str(shards)), _BATCH, 0, repeats=repeats)
+    batches: Any = TrainLoader([sampler], (224, 224), CropConfig(min_scale), 0, 0).load(
         range(10**9), [slice(0, _BATCH)], 0
     )
     if augmented:

@@ -15,7 +15,6 @@ import torch
 from benchmarks import peer_training as peer
 from benchmarks.race import ON_GPU
 from maekit.common.console import say
-from maekit.runtime.devices import keep_freed_memory
 
 _WARM_UP_STEPS, _TIMED_STEPS = 8, 32
 _TRIAL_SHARE = 1 / 16
@@ -41,7 +40,6 @@ class Attempt:
 
 class PeerSearch:
     def __init__(self, cifar: Path, out: Path) -> None:
-        keep_freed_memory()
         self.images, self.out, self.folder = cifar / "train", out, out / "reference"
         self.tried: dict[Attempt, float] = {}  # top-1 on the tuning images
         self.folder.mkdir(exist_ok=True)

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.race import DEVICE, ON_GPU, Round, race
+from benchmarks.race import DEVICE, ON_GPU, Round, lasting_runtime, race
 from maekit.commands.predict import PredictConfig, predictions
 from maekit.data.sources.folders import files_source, find_files
 from maekit.inference.predictor import Predictor
 from maekit.models.load import load_classifier
-from maekit.runtime.devices import start_runtime
 
 
 def main(photos: Path, model: str = "google/vit-base-patch16-224", images: int = 32, rounds: int = 3) -> None:
@@ -25,7 +24,7 @@ def main(photos: Path, model: str = "google/vit-base-patch16-224", images: int =
 
 def ours(model: str, folder: Path, files: list[str]) -> Round:
     config = PredictConfig(model=model, data=str(folder))
-    predictor = Predictor(load_classifier(model), start_runtime(config))
+    predictor = Predictor(load_classifier(model), lasting_runtime())
     source = files_source("photos", folder, files, [()] * len(files))
     return lambda: len(list(predictions(predictor, source, config)))
 

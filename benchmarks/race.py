@@ -11,15 +11,18 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from maekit.common.console import say, show_table
+from maekit.runtime.devices import DeviceConfig, Runtime
 
 Round = Callable[[], int]  # does some work, and returns how many images that was
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
-_round: Round
+_until_exit = ExitStack()
+_rounds: dict[str, Round] = {}
 
 
 def race(title: str, contenders: Mapping[str, Callable[[], Round]], rounds: int) -> None:
@@ -28,8 +31,8 @@ def race(title: str, contenders: Mapping[str, Callable[[], Round]], rounds: int)
         pools = {name: stack.enter_context(own_process()) for name in contenders}
         for name, prepare in contenders.items():
             say(f"{title}: warming up {name}")
-            pools[name].submit(_warm_up, prepare).result()
-        speeds = [[pool.submit(_timed_round).result() for pool in pools.values()] for _ in range(rounds)]
+            pools[name].submit(_warm_up, name, prepare).result()
+        speeds = [[pool.submit(_timed_round, name).result() for name, pool in pools.items()] for _ in range(rounds)]
         memory = [pool.submit(peak_memory).result() for pool in pools.values()]
     medians = [statistics.median(column) for column in zip(*speeds, strict=True)]
     rows = zip(contenders, medians, memory, strict=True)
@@ -43,6 +46,11 @@ def race(title: str, contenders: Mapping[str, Callable[[], Round]], rounds: int)
 def own_process() -> Iterator[ProcessPoolExecutor]:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         yield pool
+
+
+def lasting_runtime(**settings: Any) -> Runtime:
+    """maekit's settings, for the rest of a contender's process."""
+    return _until_exit.enter_context(Runtime(DeviceConfig(**settings)))
 
 
 def peak_memory() -> float:
@@ -60,15 +68,14 @@ def compile_layers(model: torch.nn.Module) -> None:
             module.compile(dynamic=False)
 
 
-def _warm_up(prepare: Callable[[], Round]) -> None:
-    global _round
-    _round = prepare()
-    _round()
+def _warm_up(name: str, prepare: Callable[[], Round]) -> None:
+    _rounds[name] = prepare()
+    _rounds[name]()
 
 
-def _timed_round() -> float:
+def _timed_round(name: str) -> float:
     started = time.perf_counter()
-    images = _round()
+    images = _rounds[name]()
     if ON_GPU:
         torch.cuda.synchronize()
     return images / (time.perf_counter() - started)

@@ -6,19 +6,22 @@ from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
+from torch import Tensor
 
 import maekit
-from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, race
+from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, lasting_runtime, race
 from maekit.data.batch import Batch
-from maekit.models.spec import ModelSpec, build
+from maekit.models.spec import Model, ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss
+from maekit.objectives.drop_path import skip_dropped_paths
 from maekit.objectives.mae.decoders import DecoderConfig
 from maekit.objectives.mae.model import MaskedAutoencoder
-from maekit.objectives.shortcut import skip_dropped_paths
+from maekit.objectives.objective import Objective
 from maekit.objectives.simmim import SimMIM
-from maekit.runtime.devices import DeviceConfig, start_runtime
-from maekit.training.optim.optimiser import OptimConfig
-from maekit.training.state import Learner
+from maekit.runtime.devices import Runtime
+from maekit.training.compilation import compile_blocks
+from maekit.training.optim.schedule import OptimConfig
+from maekit.training.state import TrainState
 
 Case = Literal["mae_base", "mae_base_fast", "mae_32", "simmim"]
 # Image size, then the batch and the steps per round on a CPU and on a GPU.
@@ -69,32 +72,57 @@ def dropped_paths(rounds: int = 5) -> None:
 
 
 def _dropping(skip: bool) -> Round:
-    vit = build(ModelSpec("vit_base_patch16_224", (224, 224), classes=("a", "b")), drop_path_rate=0.2)
-    objective = Classification(vit, LabelLoss())
+    vit = new_model(ModelSpec("vit_base_patch16_224", (224, 224), classes=("a", "b")), drop_path_rate=0.2)
     if skip:
-        skip_dropped_paths(vit)
-    return training_round(objective, [224], *_SHAPES["mae_base"][1 + ON_GPU], classes=2)
+        skip_dropped_paths(vit.network)
+    return training_round(Classification(vit, LabelLoss()), [224], *_SHAPES["mae_base"][1 + ON_GPU])
+
+
+def new_model(spec: ModelSpec, **training_args: Any) -> Model:
+    return Model(spec, build(spec, **training_args))
+
+
+class Step:
+    """What the trainer does with a prepared batch, on one device."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        runtime: Runtime,
+        compiled: bool,
+        optim: OptimConfig | None = None,
+        ema: float | None = None,
+    ) -> None:
+        runtime.choose_kernels(objective.to(DEVICE), training=True)
+        self.runtime = runtime
+        self.state = TrainState(objective, optim or OptimConfig(), runtime, ema)
+        if compiled:
+            compile_blocks(objective, runtime)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        self.state.begin_step()
+        with self.runtime.autocast():
+            loss = self.state.objective(batch)["loss"]
+        self.state.optimiser.backward(loss)
+        return self.state.update(1e-4)
 
 
 def training_round(
-    objective: Any,
+    objective: Objective,
     sizes: Sequence[int],
     count: int,
     steps: int,
-    classes: int = 0,
     compiled: bool = True,
     optim: OptimConfig | None = None,
 ) -> Round:
     """`steps` steps at each image size."""
-    runtime = start_runtime(DeviceConfig(workers=0))
-    runtime.tune(objective.to(DEVICE), training=True)
-    learner = Learner(objective, optim or OptimConfig(), runtime, compiled=compiled)
-    targets = torch.rand(count, classes, device=DEVICE).softmax(dim=1)
+    step = Step(objective, lasting_runtime(workers=0), compiled, optim)
+    targets = torch.rand(count, len(objective.spec.classes), device=DEVICE).softmax(dim=1)
     batches = [Batch(torch.randn(count, 3, size, size, device=DEVICE), targets, torch.arange(count)) for size in sizes]
 
     def run() -> int:
-        for batch, step in itertools.product(batches, range(steps)):
-            learner.step([batch], 1, count, step, 1e-4)
+        for batch, _ in itertools.product(batches, range(steps)):
+            step(batch)
         return len(batches) * steps * count
 
     return run
@@ -104,10 +132,10 @@ def ours(case: Case, size: int | None = None) -> Round:
     size = size or _SHAPES[case][0]
     if case == "simmim":
         spec = ModelSpec("swin_tiny_patch4_window7_224", (size, size), {"window_size": size // 32})
-        objective = SimMIM(build(spec, drop_path_rate=0.0))
+        objective = SimMIM(new_model(spec, drop_path_rate=0.0))
     else:
         small = case == "mae_32"
-        vit = build(ModelSpec("vit_base_patch16_224", (size, size), SMALL_VIT if small else {}))
+        vit = new_model(ModelSpec("vit_base_patch16_224", (size, size), SMALL_VIT if small else {}))
         objective = MaskedAutoencoder(vit, DecoderConfig("self", 128, 2, 4) if small else DecoderConfig())
     return training_round(objective, [size], *_SHAPES[case][1 + ON_GPU])
 
@@ -115,28 +143,26 @@ def ours(case: Case, size: int | None = None) -> Round:
 def fast_schedule() -> Round:
     """Equal numbers of steps at each size of the shipped recipe."""
     recipe = maekit.mae.configure({"config": "vit_base_fast"})
-    vit = build(ModelSpec(recipe.backbone, (recipe.image_size,) * 2))
+    vit = new_model(ModelSpec(recipe.backbone, (recipe.image_size,) * 2))
     objective = MaskedAutoencoder(vit, recipe.decoder, recipe.mask_ratio, True, recipe.predict_ratio)
     sizes, shape = (*recipe.early_sizes, recipe.image_size), _SHAPES["mae_base_fast"][1 + ON_GPU]
     return training_round(objective, sizes, *shape, optim=recipe.optim)
 
 
 def peer(case: Case, bf16: bool, attention: str, compiled: bool) -> Round:
-    import transformers
+    from transformers import SwinConfig, SwinForMaskedImageModeling, ViTMAEConfig, ViTMAEForPreTraining
 
     size, (count, steps) = _SHAPES[case][0], _SHAPES[case][1 + ON_GPU]
     inputs = {"pixel_values": torch.randn(count, 3, size, size, device=DEVICE)}
     if case == "simmim":
-        config = transformers.SwinConfig(
-            image_size=size, window_size=6, drop_path_rate=0.0, attn_implementation=attention
-        )
-        model = transformers.SwinForMaskedImageModeling(config)
+        config = SwinConfig(image_size=size, window_size=6, drop_path_rate=0.0, attn_implementation=attention)
+        model = SwinForMaskedImageModeling(config)
         squares = torch.rand(count, size // 32, size // 32, device=DEVICE) < 0.6
         inputs["bool_masked_pos"] = squares.repeat_interleave(8, 1).repeat_interleave(8, 2).flatten(1)
     else:
         shape = SMALL_VIT_MAE if case == "mae_32" else {}
-        config = transformers.ViTMAEConfig(norm_pix_loss=True, attn_implementation=attention, **shape)
-        model = transformers.ViTMAEForPreTraining(config)
+        config = ViTMAEConfig(norm_pix_loss=True, attn_implementation=attention, **shape)
+        model = ViTMAEForPreTraining(config)
     model.to(DEVICE).train()
     if compiled:
         compile_layers(model)

@@ -13,6 +13,7 @@ from benchmarks.cifar import prepare
 from benchmarks.peer_search import Attempt, PeerSearch
 from benchmarks.race import command_seconds, own_process
 from maekit.common.console import say, show_table
+from maekit.runtime.host import keeping_freed_memory
 
 Point = tuple[float, float]  # seconds, and top-1 on val/
 
@@ -45,8 +46,9 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), minutes: float = 40, seeds
 
 def _peer(cifar: Path, out: Path, seconds: float) -> tuple[Attempt, Path, dict[Attempt, float]]:
     """Its best attempt, that one's encoder, and the score of the best attempt of each length."""
-    peer = PeerSearch(cifar, out)
-    best = peer.search(seconds)
+    with keeping_freed_memory():
+        peer = PeerSearch(cifar, out)
+        best = peer.search(seconds)
     by_length = {attempt.seconds: attempt for attempt in sorted(peer.tried, key=peer.tried.__getitem__)}
     return best, peer.encoder(best), {by_length[n]: peer.top1(by_length[n], "val") for n in sorted(by_length)}
 

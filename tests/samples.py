@@ -10,11 +10,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import maekit
-from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
-from maekit.data.sources.discover import open_source
+from maekit.data.sources.discover import Sources
 from maekit.data.sources.source import SourceOptions
+from maekit.models.spec import Model, ModelSpec, build
 from maekit.training.microbatches import split_batch
 
 VIT = {
@@ -29,6 +30,11 @@ SWIN = {
     "window_size": 4,
 }
 COLOURS = {"blue": (40, 40, 220), "green": (40, 220, 40), "red": (220, 40, 40)}
+
+
+def new_model(*spec, drop_path_rate=None, **fields):
+    spec = ModelSpec(*spec, **fields)
+    return Model(spec, build(spec, drop_path_rate=drop_path_rate))
 
 
 def noisy(colour, seed, size=(24, 20)):
@@ -106,7 +112,7 @@ def assert_same_weights(first, second, tolerance=0.0):
 
 def listing(source, **options):
     """Path to labels and bytes, for all of a source."""
-    opened = [shard.open() for shard in open_source(str(source), SourceOptions(**options)).shards]
+    opened = [shard.open() for shard in Sources(SourceOptions(**options)).open(str(source)).shards]
     return {path: (each.labels[i], each.read(i)) for each in opened for i, path in enumerate(each.paths)}
 
 
@@ -114,15 +120,15 @@ def labels_of(source, **options):
     return {path: labels for path, (labels, _) in listing(source, **options).items()}
 
 
-def global_batches(source, batch_size, steps, ranks=1, workers=0, most=1000, seed=0, **options):
+def global_batches(source, batch_size, steps, ranks=1, workers=0, limit=1000, seed=0, **options):
     """The paths and pixels of each step, put together from what each rank loads."""
     shares = []
     for rank in range(ranks):
         sampler = Sampler(
-            open_source(str(source), SourceOptions(**options)), batch_size, seed, lanes=options.get("open_shards")
+            Sources(SourceOptions(**options)).open(str(source)), batch_size, seed, lanes=options.get("open_shards")
         )
-        parts = split_batch(batch_size, rank, ranks, most)
-        loaded = list(TrainingBatches([sampler], (8, 8), CropConfig(), 0, seed).load(range(steps), parts, workers))
+        parts = split_batch(batch_size, rank, ranks, limit)
+        loaded = list(TrainLoader([sampler], (8, 8), CropConfig(), 0, seed).load(range(steps), parts, workers))
         shares.append([loaded[step * len(parts) : (step + 1) * len(parts)] for step in range(steps)])
     whole = [[part for share in step for part in share] for step in zip(*shares, strict=True)]
     return [

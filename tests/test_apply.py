@@ -15,8 +15,8 @@ from sklearn.preprocessing import StandardScaler
 
 import maekit
 from maekit import MaekitError
-from maekit.commands import probe
 from maekit.data.sources.labels import match_classes
+from maekit.inference import probes
 from maekit.models.folder import save_model
 from maekit.models.spec import Model, ModelSpec, build, unnamed_classes
 
@@ -132,19 +132,19 @@ def test_embeddings_are_timms_and_the_same_twice(trained, muddled, tmp_path, nam
 
 
 def test_probes_match_scikit_learn(monkeypatch):
-    monkeypatch.setattr(probe, "_CHUNK", 64)
+    monkeypatch.setattr(probes, "_CHUNK", 64)
     generator = np.random.default_rng(0)
     labels = generator.integers(4, size=500)
     vectors = (generator.normal(size=(4, 12))[labels] + 2 * generator.normal(size=(500, 12))).astype(np.float32)
     known, unknown = (
-        probe.Features(vectors[rows], torch.tensor(labels[rows])) for rows in (slice(300), slice(300, None))
+        probes.Features(vectors[rows], torch.tensor(labels[rows])) for rows in (slice(300), slice(300, None))
     )
     scaled = StandardScaler().fit(known.vectors).transform(vectors)
     linear = LogisticRegression(tol=1e-8).fit(scaled[:300], labels[:300]).predict(scaled[300:])
     knn = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
-    assert probe.linear_predictions(known, unknown, 4, 1.0).tolist() == linear.tolist()
+    assert probes.linear_predictions(known, unknown, 4, 1.0).tolist() == linear.tolist()
     assert (
-        probe.knn_predictions(known, unknown, 4, 20).tolist()
+        probes.knn_predictions(known, unknown, 4, 20).tolist()
         == knn.fit(known.vectors, labels[:300]).predict(unknown.vectors).tolist()
     )
 
@@ -156,10 +156,10 @@ def test_the_linear_probe_copes_with_correlated_repeated_and_constant_features(c
     causes = generator.normal(size=(4, 60))[labels] + 3 * generator.normal(size=(len(labels), 60))
     mixed = causes * np.logspace(0, -2, 60) @ generator.normal(size=(60, 60))
     vectors = np.column_stack([mixed, mixed[:, :3], np.ones(len(labels))]).astype(np.float32)
-    known, unknown = (probe.Features(vectors[r], torch.tensor(labels[r])) for r in (slice(count), slice(count, None)))
+    known, unknown = (probes.Features(vectors[r], torch.tensor(labels[r])) for r in (slice(count), slice(count, None)))
     scaled = StandardScaler().fit(known.vectors).transform(vectors).astype(float)
     theirs = LogisticRegression(tol=1e-8, max_iter=5000).fit(scaled[:count], labels[:count]).predict(scaled[count:])
-    assert (probe.linear_predictions(known, unknown, 4, 1.0).numpy() == theirs).mean() > 0.99
+    assert (probes.linear_predictions(known, unknown, 4, 1.0).numpy() == theirs).mean() > 0.99
 
 
 @pytest.mark.parametrize("name", ["mae", "simmim"])

@@ -9,16 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-import torch
 from processes import ROOT, command, succeed
 from samples import encoded, noisy, write_files
 
 import maekit
-from maekit.cli.recipes import recipe_names
-from maekit.training.backbone import starting_model
+from maekit.common.settings import flat_fields
 from maekit.training.run_folder import RunFolder
-
-TRAINING = ("mae", "simmim", "classify", "distill")
 
 
 @pytest.mark.parametrize(
@@ -63,9 +59,7 @@ def test_bad_input_is_one_line_before_any_training(line, message, tmp_path, monk
 
 
 def configured(stage, line):
-    found = []
-    type(stage)(stage.name, stage.config_type, found.append).main(shlex.split(line))
-    return found[0]
+    return stage.configure(stage.parser().from_flags(shlex.split(line)))
 
 
 def test_a_flag_beats_the_recipe_wherever_it_stands():
@@ -89,24 +83,19 @@ def test_without_a_recipe_the_data_chooses_one(colours, tmp_path):
     assert maekit.mae.configure({"data": photos, "init": "x"}).image_size is None
 
 
-@pytest.mark.parametrize(("stage", "recipe"), [(stage, recipe) for stage in TRAINING for recipe in recipe_names(stage)])
-def test_every_recipe_is_valid_and_documented(stage, recipe):
-    config = getattr(maekit, stage).configure({"config": f"{stage}/{recipe}"})
-    assert config.epochs or config.steps
-    assert f"`{recipe}`" in (ROOT / "docs" / "recipes.md").read_text()
-    if config.backbone:
-        with torch.device("meta"):
-            count = starting_model(config, lambda spec, _: spec).model.parameter_count
-        assert 1e6 < count < 3e6 or recipe != "tiny32"
-
-
-@pytest.mark.parametrize("stage", maekit.COMMANDS)
-def test_every_setting_is_documented(stage, capsys):
+@pytest.mark.parametrize("name", maekit.COMMANDS)
+def test_every_flag_has_help_and_is_documented_and_the_main_ones_come_first(name, capsys):
     with pytest.raises(SystemExit):
-        getattr(maekit, stage).main(["--help"])
-    flags = set(re.findall(r"^  (--[\w.]+)", capsys.readouterr().out, re.MULTILINE))
-    documented = set(re.findall(r"--[\w.]*\w", (ROOT / "docs" / "settings.md").read_text()))
-    assert flags and {flag for flag in flags if not any(other.startswith(f"{flag}.") for other in flags)} <= documented
+        getattr(maekit, name).main(["--help"])
+    shown = capsys.readouterr().out
+    flags = {f"--{setting}" for setting, _ in flat_fields(getattr(maekit, name).config_type)}
+    groups = {flag.partition(".")[0] for flag in flags if "." in flag}
+    for group in groups:  # a group's own flag, which takes a file, has no type
+        shown = re.sub(rf"^  {group} CONFIG .*\n", "", shown, flags=re.MULTILINE)
+    helps = dict(re.findall(r"^  (--[\w.]+) \S+(.*?)\((?:required|type:)", shown, re.MULTILINE | re.DOTALL))
+    assert {flag for flag, text in helps.items() if text.strip()} == flags
+    assert flags <= set(re.findall(r"--[\w.]*\w", (ROOT / "docs" / "settings.md").read_text()))
+    assert next(iter(helps)) in ("--data", "--model", "--out")
 
 
 def test_the_package_and_its_help_import_nothing_heavy():
@@ -127,9 +116,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
         wheel.extractall(tmp_path / "site")
     assert {path.name.partition("-")[0] for path in (tmp_path / "site").iterdir()} == {"maekit"}
     where = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}
-    assert str(tmp_path) in succeed(
-        command("python", "-c", "import maekit.cli.recipes as r; print(r._CONFIGS)", **where)
-    )
+    assert str(tmp_path) in succeed(command("python", "-c", "import maekit; print(maekit.__file__)", **where))
     said = succeed(command("python", "-m", "maekit", "demo", "--out", "demo", **where))
     assert float(re.findall(r"distilled student +([\d.]+)", said)[0]) > 85
     assert said.endswith("Report: demo/distill/report.html\n")

@@ -11,7 +11,7 @@ from maekit import MaekitError
 from maekit.data.augment.augmenter import Normaliser
 from maekit.data.batch import Batch
 from maekit.models.spec import Model, ModelSpec, build
-from maekit.runtime.devices import DeviceConfig, start_runtime
+from maekit.runtime.devices import DeviceConfig, Runtime
 from maekit.training.teacher import Teacher
 from maekit.training.teacher_cache import OutputCache
 
@@ -43,7 +43,7 @@ def test_the_result_is_a_distilled_deit_that_averages_its_heads(trained):
 
 def test_a_teacher_is_aligned_by_name_and_fed_its_own_way():
     spec = ModelSpec("test_resnet", (32, 32), mean=(0.1, 0.2, 0.3), std=(0.5, 0.6, 0.7), classes=("c", "a", "b"))
-    network, runtime = build(spec).eval(), start_runtime(DeviceConfig(precision="fp32"))
+    network, runtime = build(spec).eval(), Runtime(DeviceConfig(precision="fp32"))
     student_input, pixels = Normaliser([0.9] * 3, [0.2] * 3, runtime.device), 255 * torch.rand(2, 3, 16, 16)
     enlarged = torch.nn.functional.interpolate(pixels / 255, (32, 32), mode="bilinear")
     expected = network((enlarged - torch.tensor(spec.mean).view(3, 1, 1)) / torch.tensor(spec.std).view(3, 1, 1))

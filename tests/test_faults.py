@@ -15,11 +15,11 @@ from samples import assert_same_weights, colour_folders, encoded, settings, trai
 
 from maekit import MaekitError
 from maekit.common.errors import Stopped
-from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.loader import TrainLoader
 from maekit.objectives.classification import Classification
 from maekit.training.optim.optimiser import Optimiser
 from maekit.training.run_folder import RunFolder
-from maekit.training.state import Learner
+from maekit.training.trainer import Trainer
 
 KILLS = int(os.environ.get("MAEKIT_TEST_KILLS", "5"))
 NOISY = {"drop_path": 0.2, "ema": 0.9, "augment": {"operations": 2, "mixup": 0.8, "erase": 0.25}}
@@ -49,16 +49,16 @@ def saved_steps(out):
 
 def train_with_fault(at, fault, /, *args, **changes):
     """Call `fault(steps since `at`, patch)` before each step from `at` on."""
-    step = Learner.step
+    train_step = Trainer.train_step
 
-    def faulty(self, parts, count, batch_size, number, lr):
+    def faulty(self, batches):
         with pytest.MonkeyPatch.context() as patch:
-            if number >= at:
-                fault(number - at, patch)
-            return step(self, parts, count, batch_size, number, lr)
+            if self.state.step >= at:
+                fault(self.state.step - at, patch)
+            return train_step(self, batches)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Learner, "step", faulty)
+        patch.setattr(Trainer, "train_step", faulty)
         return train(*args, **changes)
 
 
@@ -105,8 +105,8 @@ def test_a_run_stopped_inside_epoch_two_ends_bit_for_bit_the_same(job, tmp_path,
     with pytest.raises(Stopped, match="at step 9"):
         train_with_fault(8, interrupt, *args, tmp_path / "stopped", **changes)
     assert saved_steps(tmp_path / "stopped") == [9]
-    built, build = [], TrainingBatches.build
-    monkeypatch.setattr(TrainingBatches, "build", lambda self, key: built.append(key[0]) or build(self, key))
+    built, build = [], TrainLoader.build
+    monkeypatch.setattr(TrainLoader, "build", lambda self, key: built.append(key[0]) or build(self, key))
     train(*args, tmp_path / "stopped", **changes)
     assert built == list(range(9, 14))  # nothing is decoded only to be skipped
     assert steps(tmp_path / "stopped") == list(range(1, 15))

@@ -15,7 +15,8 @@ import maekit
 from maekit import MaekitError
 from maekit.common.errors import UnreadableImage
 from maekit.data.images.decode import Picture
-from maekit.data.images.jpeg import Box, cut, read_layout
+from maekit.data.images.geometry import Box
+from maekit.data.images.jpeg import cut, read_layout
 from maekit.data.loading.views import CROP_DRAWS, CentreView, Crop, CropConfig, random_crop
 
 RED = Image.new("RGB", (64, 48), (220, 40, 40))
@@ -210,7 +211,7 @@ def png_that_claims(side):
     return encoded(RED, "PNG")[:12] + header + struct.pack(">I", zlib.crc32(header)) + encoded(RED, "PNG")[33:]
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("side", [16_000, 100_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     with pytest.raises(UnreadableImage, match="250 megapixels"):

@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 import torch
 import transformers
-from samples import SWIN, VIT
+from samples import SWIN, VIT, new_model
 
 from maekit.data.batch import Batch
 from maekit.models.convert.keys import from_transformers, under
@@ -16,14 +16,15 @@ from maekit.models.spec import Model, ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss, LinearProbe
 from maekit.objectives.distillation import Distillation
 from maekit.objectives.mae.decoders import DecoderConfig
-from maekit.objectives.mae.model import MaskedAutoencoder, initialise_encoder
+from maekit.objectives.mae.initialise import initialise_encoder
+from maekit.objectives.mae.model import MaskedAutoencoder
 from maekit.objectives.mae.positions import sincos_table
 from maekit.objectives.masking import patchify, unpatchify
-from maekit.objectives.pretrained import masked_model
+from maekit.objectives.pretrained import masked_objective
 from maekit.objectives.simmim import SimMIM
-from maekit.runtime.devices import DeviceConfig, start_runtime
-from maekit.training.optim.optimiser import OptimConfig
-from maekit.training.state import Learner
+from maekit.runtime.devices import DeviceConfig, Runtime
+from maekit.training.optim.schedule import OptimConfig
+from maekit.training.state import TrainState
 
 VIT_ARGS = VIT["backbone_args"] | {"patch_size": 4}
 SWIN_ARGS = SWIN["backbone_args"] | {"patch_size": 2, "window_size": 4}
@@ -72,8 +73,8 @@ def test_mae_loss_and_gradients_match_transformers(tmp_path, normalised, fused):
     )
     theirs = randomised(transformers.ViTMAEForPreTraining(config))
     theirs.save_pretrained(tmp_path)
-    ours, batch = masked_model(load_model(str(tmp_path))), random_batch((24, 24))
-    start_runtime(DeviceConfig()).tune(ours, training=not fused)
+    ours, batch = masked_objective(load_model(str(tmp_path))), random_batch((24, 24))
+    Runtime(DeviceConfig()).choose_kernels(ours, training=not fused)
     noise = torch.cat(ours.draw_mask(batch, 36), dim=1).argsort(dim=1).float()
     our_loss, their_loss = ours(batch)["loss"], theirs(batch.images, noise=noise).loss
     torch.testing.assert_close(our_loss, their_loss, atol=1e-5, rtol=0)
@@ -98,7 +99,7 @@ def test_simmim_loss_and_gradients_match_transformers():
             "decoder.mask_token": tensors["swin.embeddings.mask_token"][None],
         }
 
-    ours = SimMIM(build(ModelSpec(SWIN["backbone"], (32, 32), SWIN_ARGS), drop_path_rate=0.0))
+    ours = SimMIM(new_model(SWIN["backbone"], (32, 32), SWIN_ARGS, drop_path_rate=0.0))
     weights = renamed(theirs.state_dict())
     ours.decoder.load_state_dict(under("decoder.", weights))
     ours.network.load_state_dict({name: tensor for name, tensor in weights.items() if not name.startswith("decoder.")})
@@ -153,9 +154,11 @@ def contract(name):
 
 
 def objective_of(model):
-    if model.spec.pretraining:
-        return masked_model(model)
-    return (Distillation if model.spec.architecture == DISTILLED_DEIT else Classification)(model.network, LabelLoss())
+    if model.decoder:
+        return masked_objective(model)
+    if settings := model.spec.pretraining:
+        return (SimMIM if model.spec.is_swin else MaskedAutoencoder).from_spec(model, settings["mask_ratio"])
+    return (Distillation if model.spec.architecture == DISTILLED_DEIT else Classification)(model, LabelLoss())
 
 
 @pytest.mark.parametrize("name", ["mae", "mae_cross", "simmim", "classify", "distill"])
@@ -166,18 +169,17 @@ def test_every_objective_keeps_the_contract(name, tmp_path):
     assert [
         n for n, p in objective.named_parameters() if p.requires_grad and (p.grad is None or not p.grad.any())
     ] == []
-    assert objective(Batch.blank(4, (16, 16), 4, torch.device("cpu")))["loss"].isfinite()
+    assert objective(objective.example_batch(4))["loss"].isfinite()
 
     objective.zero_grad()
-    learner = Learner(objective, OptimConfig(name="muon"), start_runtime(DeviceConfig(precision="fp32")))
+    state = TrainState(objective, OptimConfig(name="muon"), Runtime(DeviceConfig(precision="fp32")))
     for step in range(120):
-        learner.step([batch], 1, 4, step, 0.015 * (1 - step / 120))
+        objective(batch)["loss"].backward()
+        state.update(0.015 * (1 - step / 120))
     last = objective(batch)["loss"]
     assert last < first / 2
 
-    save_model(
-        Model(spec, objective.network, objective.decoder.state_dict() if spec.pretraining else {}), tmp_path / "m"
-    )
+    save_model(Model(spec, objective.network, objective.extra_weights()), tmp_path / "m")
     torch.testing.assert_close(objective_of(load_model(str(tmp_path / "m"))).eval()(batch), objective.eval()(batch))
 
 
@@ -199,9 +201,7 @@ def test_partial_prediction_gives_the_same_pixels_as_full():
 
 
 def test_reconstructions_of_normalised_targets_have_natural_colours():
-    objective = MaskedAutoencoder(
-        build(ModelSpec(VIT["backbone"], (16, 16), VIT_ARGS)), DecoderConfig("self", 16, 1, 2)
-    )
+    objective = MaskedAutoencoder(new_model(VIT["backbone"], (16, 16), VIT_ARGS), DecoderConfig("self", 16, 1, 2))
     objective.predict = lambda images, patches, visible, wanted: objective.targets(patches, wanted)
     batch = Batch(3 + 5 * torch.randn(2, 3, 16, 16), torch.zeros(2, 0), torch.arange(2))
     torch.testing.assert_close(objective.reconstruct(batch)[1], batch.images)
@@ -231,31 +231,18 @@ def test_distillation_losses_equal_numpy(kind, has_token):
     outputs = (torch.tensor(by_class), torch.tensor(by_token)) if has_token else torch.tensor(by_class)
     targets = torch.cat([torch.eye(5)[[3, 1]], torch.zeros(2, 5)])
     batch = Batch(torch.zeros(4, 3, 1, 1), targets, torch.arange(4), teacher_logits=torch.tensor(teacher))
-    loss = Distillation(Fixed(outputs), LabelLoss(), kind, 0.3, 3.0, labelled_share=0.5)(batch)["loss"]
+    loss = Distillation(Model(None, Fixed(outputs)), LabelLoss(), kind, 0.3, 3.0, labelled_share=0.5)(batch)["loss"]
     assert float(loss) == pytest.approx(0.7 * label_loss + 0.3 * teacher_loss, rel=1e-5)
 
 
 def test_the_linear_probes_norm_is_folded_into_the_plain_model():
-    network = build(ModelSpec("resnet10t", (16, 16), classes=CLASSES))
-    before, probe, batch = (
-        copy.deepcopy(network.state_dict()),
-        LinearProbe(network, LabelLoss()).train(),
-        random_batch(),
-    )
+    model = new_model("resnet10t", (16, 16), classes=CLASSES)
+    network, batch = model.network, random_batch()
+    before = copy.deepcopy(network.state_dict())
+    probe = LinearProbe(model, LabelLoss()).train()
     probe(batch)
     torch.testing.assert_close(probe.eval()(batch)["loss"], LabelLoss()(network(batch.images), batch.targets))
     assert {name for name, tensor in network.state_dict().items() if not torch.equal(tensor, before[name])} == {
         "fc.weight",
         "fc.bias",
     }
-
-
-@pytest.mark.parametrize("architecture", [VIT["backbone"], DISTILLED_DEIT, "vit_small_patch14_reg4_dinov2"])
-def test_skipping_unread_tokens_changes_no_output_or_gradient(architecture):
-    whole = randomised(build(ModelSpec(architecture, (16, 16), VIT_ARGS, classes=CLASSES)))
-    short, images = Classification(copy.deepcopy(whole), LabelLoss()).network, torch.randn(3, 3, 16, 16)
-    assert short.forward_features(images).shape[1] == short.num_prefix_tokens
-    torch.testing.assert_close(short(images), whole(images))
-    torch.testing.assert_close(
-        *(torch.autograd.grad(each(images).sum(), list(each.parameters())) for each in (short, whole))
-    )

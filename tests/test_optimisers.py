@@ -3,14 +3,14 @@ import math
 
 import pytest
 import torch
-from samples import VIT
+from samples import VIT, new_model
 from timm.optim import Lars as TimmLars
 
-from maekit.models.spec import ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss
-from maekit.runtime.devices import DeviceConfig, start_runtime
+from maekit.runtime.devices import DeviceConfig, Runtime
 from maekit.training.optim.algorithms import Lars, Muon
-from maekit.training.optim.optimiser import OptimConfig, Optimiser, Schedule
+from maekit.training.optim.optimiser import Optimiser
+from maekit.training.optim.schedule import OptimConfig, Schedule
 
 
 def moves(make, shapes, decay=0.1):
@@ -40,35 +40,35 @@ def test_lars_matches_timm():
     torch.testing.assert_close(moves(Lars, [(4, 9)], decay=0), theirs, atol=1e-6, rtol=0)
 
 
-def updater(**optim):
-    spec = ModelSpec(VIT["backbone"], (16, 16), VIT["backbone_args"], classes=("a", "b"))
-    objective = Classification(build(spec), LabelLoss())
-    return objective, Optimiser(objective, OptimConfig(**optim), start_runtime(DeviceConfig(precision="fp32")))
+def optimised(**optim):
+    model = new_model(VIT["backbone"], (16, 16), VIT["backbone_args"], classes=("a", "b"))
+    objective = Classification(model, LabelLoss())
+    return objective, Optimiser(objective, OptimConfig(**optim), Runtime(DeviceConfig(precision="fp32")))
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon", "lars"])
 def test_a_gradient_that_is_not_finite_changes_nothing(name):
-    objective, update = updater(name=name, clip=1.0)
+    objective, update = optimised(name=name, clip=1.0)
     for bad in (0.0, math.nan, math.inf):
-        before = copy.deepcopy([objective.state_dict(), [each.state_dict()["state"] for each in update.optimisers]])
+        before = copy.deepcopy([objective.state_dict(), [each.state_dict()["state"] for each in update.algorithms]])
         for parameter in update.parameters:
             parameter.grad = torch.randn_like(parameter)
         update.parameters[5].grad.view(-1)[0] = bad
         assert update.step(0.1).isfinite() == (bad == 0)
         if bad:
-            after = [objective.state_dict(), [each.state_dict()["state"] for each in update.optimisers]]
+            after = [objective.state_dict(), [each.state_dict()["state"] for each in update.algorithms]]
             torch.testing.assert_close(after, before, atol=0, rtol=0)
 
 
 def test_layer_decay_reaches_the_optimisers_and_muon_takes_only_the_blocks():
-    objective, update = updater(name="muon", layer_decay=0.5, head_scale=4, muon_momentum=0.8)
-    assert update.optimisers[1].beta == 0.8
+    objective, update = optimised(name="muon", layer_decay=0.5, head_scale=4, muon_momentum=0.8)
+    assert update.algorithms[1].beta == 0.8
     for parameter in update.parameters:
         parameter.grad = torch.ones_like(parameter)
     update.step(1.0)
     found = {
         id(parameter): (type(each).__name__, group["lr"], group["weight_decay"])
-        for each in update.optimisers
+        for each in update.algorithms
         for group in each.param_groups
         for parameter in group["params"]
     }
@@ -93,8 +93,8 @@ def test_schedules():
 @pytest.mark.parametrize("layer_decay", [1.0, 0.5])
 @pytest.mark.parametrize("architecture", ["test_vit", "test_resnet", "swin_tiny_patch4_window7_224"])
 def test_only_the_weights_of_layers_decay(architecture, layer_decay):
-    objective = Classification(build(ModelSpec(architecture, (32, 32), classes=("a", "b"))), LabelLoss())
-    (adamw,) = Optimiser(objective, OptimConfig(layer_decay=layer_decay), start_runtime(DeviceConfig())).optimisers
+    objective = Classification(new_model(architecture, (32, 32), classes=("a", "b")), LabelLoss())
+    (adamw,) = Optimiser(objective, OptimConfig(layer_decay=layer_decay), Runtime(DeviceConfig())).algorithms
     decayed = {id(parameter) for group in adamw.param_groups if group["weight_decay"] for parameter in group["params"]}
     layers = [layer for layer in objective.modules() if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)]
     assert decayed == {id(layer.weight) for layer in layers}

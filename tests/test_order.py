@@ -41,16 +41,16 @@ def test_each_sample_comes_once_in_any_epoch(counts, lanes, seed, epoch):
     st.integers(1, 9),
     st.booleans(),
 )
-def test_ranks_and_parts_share_out_the_same_stream(counts, batch_size, ranks, most, shuffled):
+def test_ranks_and_parts_share_out_the_same_stream(counts, batch_size, ranks, limit, shuffled):
     source = Source("made up", [Counted(count) for count in counts], "", shuffled=shuffled)
     whole, seen = Sampler(source, batch_size, 0), Counter()
-    parts = [part for rank in range(ranks) for part in split_batch(batch_size, rank, ranks, most)]
+    parts = [part for rank in range(ranks) for part in split_batch(batch_size, rank, ranks, limit)]
     for step in range(min(source.count, 40)):
         rows = whole.samples(step, slice(0, batch_size))
         assert [sample for part in parts for sample in Sampler(source, batch_size, 0).samples(step, part)] == rows
         seen.update(rows)
     assert max(seen.values()) - min(seen.values()) <= 1
-    assert max(part.stop - part.start for part in parts) <= most + 1
+    assert max(part.stop - part.start for part in parts) <= limit + 1
 
 
 def test_a_machine_reads_about_its_share_of_the_shards():
@@ -76,7 +76,7 @@ def numbered(tmp_path_factory):
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 1), (1, 3), (2, 0), (2, 1), (2, 3)])
 def test_every_set_up_gets_the_same_batches(numbered, ranks, workers):
-    assert global_batches(numbered, 8, 12, ranks, workers, most=2) == global_batches(numbered, 8, 12)
+    assert global_batches(numbered, 8, 12, ranks, workers, limit=2) == global_batches(numbered, 8, 12)
 
 
 def test_each_epoch_and_seed_has_its_own_order(numbered):

@@ -13,7 +13,7 @@ from samples import read_csv
 import maekit
 from maekit.data.batch import Batch
 from maekit.models.load import load_model
-from maekit.objectives.pretrained import masked_model
+from maekit.objectives.pretrained import masked_objective
 
 pytestmark = pytest.mark.published
 CLASSIFIERS = ["google/vit-base-patch16-224", "microsoft/swin-tiny-patch4-window7-224", "timm/resnet18.a1_in1k"]
@@ -54,7 +54,7 @@ def test_accuracy_is_within_one_image(name):
 @torch.no_grad()
 def test_mae_loss():
     ours, theirs = (
-        masked_model(load_model("facebook/vit-mae-base")),
+        masked_objective(load_model("facebook/vit-mae-base")),
         transformers.ViTMAEForPreTraining.from_pretrained("facebook/vit-mae-base"),
     )
     batch = Batch(

@@ -15,7 +15,7 @@ import maekit
 from maekit import MaekitError
 from maekit.data.shards.packer import Packer
 from maekit.data.shards.tar_index import scan_tar
-from maekit.data.sources.discover import open_source, open_splits
+from maekit.data.sources.discover import Sources
 from maekit.data.sources.source import SourceOptions
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
@@ -59,7 +59,7 @@ def test_tars_without_their_manifest_keep_paths_and_class_names(colours, tmp_pat
 def test_splits_share_one_class_list(tmp_path):
     files = {"train/a/1.jpg": jpeg(), "train/b/1.jpg": jpeg(), "val/b/2.jpg": jpeg()}
     shards = pack(write_files(tmp_path / "images", files), tmp_path / "shards")
-    assert list(open_splits(str(shards), SourceOptions())) == ["train", "validation"]
+    assert list(Sources().splits(str(shards))) == ["train", "validation"]
     assert labels_of(f"{shards}:val") == {"val/b/2.jpg": ("b",)}
     assert next(iter(webdataset.WebDataset(str(shards / "validation-000000.tar"), shardshuffle=False)))["cls"] == b"1"
 
@@ -115,7 +115,7 @@ def test_a_faulty_shard_is_named_on_opening(colours, tmp_path, fault, message):
         shard.write_bytes(data[:2048] if fault == "cut" else data[:700] + b"!" + data[701:])
         os.utime(shard, (2**32, 2**32))
     with pytest.raises(MaekitError, match=f"train-000002.tar.*{message}"):
-        open_source(str(tmp_path), SourceOptions())
+        Sources().open(str(tmp_path))
 
 
 def test_a_foreign_tar_is_indexed_outside_its_folder_and_again_when_it_changes(tmp_path):
@@ -188,7 +188,7 @@ def test_img2dataset_shards_are_counted_from_their_statistics_and_captions_are_n
     assert labels_of(tmp_path) == {"0.jpg": ()}
     assert labels_of(tmp_path, label_field="kind") == {"0.jpg": ("cat",)}
     write_files(tmp_path, {"00000_stats.json": b'{"successes": 4}'})
-    assert open_source(str(tmp_path), SourceOptions()).count == 4
+    assert Sources().open(str(tmp_path)).count == 4
     with pytest.raises(MaekitError, match="counts beside it say 4"):
         listing(tmp_path)
 

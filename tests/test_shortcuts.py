@@ -13,15 +13,14 @@ from samples import VIT, encoded, noisy, train, write_files
 
 import maekit
 from maekit import MaekitError
-from maekit.data.loading.loader import TrainingBatches
+from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
-from maekit.data.sources.discover import open_source
-from maekit.data.sources.source import SourceOptions
+from maekit.data.sources.discover import Sources
 from maekit.models.load import load_model
 from maekit.models.spec import ModelSpec, build
+from maekit.objectives.drop_path import skip_dropped_paths
 from maekit.objectives.mae.hog import hog_features, hog_width
-from maekit.objectives.shortcut import skip_dropped_paths
 
 CPU = torch.device("cpu")
 
@@ -96,8 +95,8 @@ def photos(tmp_path_factory):
 
 
 def batches_of(folder, size, parts, repeats=1, workers=0, **options):
-    sampler = Sampler(open_source(str(folder), SourceOptions()), 6 * repeats, 0, repeats=repeats)
-    return list(TrainingBatches([sampler], size, CropConfig(), 0, 0, **options).load(range(1), parts, workers))
+    sampler = Sampler(Sources().open(str(folder)), 6 * repeats, 0, repeats=repeats)
+    return list(TrainLoader([sampler], size, CropConfig(), 0, 0, **options).load(range(1), parts, workers))
 
 
 @pytest.mark.parametrize(("kind", "rows"), [("self", 12), ("self", 8), ("cross", 8)])
@@ -136,7 +135,7 @@ def test_decoding_on_the_device_gives_the_workers_views(photos, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     usual, left = (batches_of(photos, (64, 80), [slice(0, 12)], 2, 1, decode_on_device=on)[0] for on in (False, True))
-    assert [len(views) for views in left.undecoded.wanted] == [2] * 4
+    assert [len(views) for views in left.undecoded.crops] == [2] * 4
     gaps = (left.to(torch.device(device)).images.cpu().float() - usual.images).abs()
     assert gaps.max() <= (1 if device == "cpu" else 8)
 

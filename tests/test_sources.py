@@ -6,10 +6,7 @@ from samples import encoded, jpeg, labels_of, listing, noisy, read_csv, train, w
 
 import maekit
 from maekit import MaekitError
-from maekit.data.sources.discover import open_labelled, open_source, open_splits
-from maekit.data.sources.source import SourceOptions
-
-OPTIONS = SourceOptions()
+from maekit.data.sources.discover import Sources
 
 
 def tree(root, *names):
@@ -59,14 +56,14 @@ def test_split_folders_are_not_classes(tmp_path, folders, splits, with_table):
     write_files(tree(tmp_path, *names), {"annotations/notes.txt": b""})
     if with_table:
         (tmp_path / "labels.csv").write_text("file_name,label\n" + "".join(f"{name},{name[-7]}\n" for name in names))
-    assert open_splits(str(tmp_path), OPTIONS).keys() == splits
+    assert Sources().splits(str(tmp_path)).keys() == splits
     assert labels_of(tmp_path) == {name: (name[-7],) for name in names[:2]}
 
 
 def test_a_split_column_keeps_test_images_out_of_training(tmp_path):
     table = b"file_name,label,split\na.jpg,x,train\nb.jpg,y,train\nc.jpg,x,val\nd.jpg,x,test\n"
     write_files(tree(tmp_path, "a.jpg", "b.jpg", "c.jpg", "d.jpg"), {"t.csv": table})
-    assert [source.count for source in open_labelled(str(tmp_path / "t.csv"), None, OPTIONS)] == [2, 1]
+    assert [source.count for source in Sources().labelled(str(tmp_path / "t.csv"))] == [2, 1]
     assert list(labels_of(f"{tmp_path}/t.csv:test")) == ["d.jpg"]
 
 
@@ -93,7 +90,7 @@ def test_class_ids_never_shift(tmp_path):
 
 def test_the_held_out_part_is_stratified_and_apart(tmp_path):
     tree(tmp_path, *(f"{name}/{n}.jpg" for name, count in (("a", 40), ("b", 10), ("c", 2)) for n in range(count)))
-    kept, held = open_labelled(str(tmp_path), None, OPTIONS)
+    kept, held = Sources().labelled(str(tmp_path))
     assert (kept.label_counts.classes, held.label_counts.classes) == (
         {"a": 36, "b": 9, "c": 2},
         {"a": 4, "b": 1, "c": 0},
@@ -163,7 +160,7 @@ def test_parquet_and_saved_data_sets_keep_names_and_bytes(dataset, tmp_path):
     shards = maekit.shard(data=tmp_path / "saved", out=tmp_path / "shards")
     for source in (tmp_path / "parquet", tmp_path / "parquet" / "data" / "train-0.parquet", tmp_path / "saved", shards):
         assert listing(source) == EXPECTED
-        assert list(open_source(str(source), OPTIONS).label_counts.classes) == ["zebra", "ant"]
+        assert list(Sources().open(str(source)).label_counts.classes) == ["zebra", "ant"]
     assert list(listing(f"{tmp_path}/saved:test")) == ["a.jpg"]
     assert train("classify", tmp_path / "saved", tmp_path / "run", steps=2, workers=1).report.exists()
     with pytest.raises(MaekitError, match="no column 'nope'"):

@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -22,13 +23,12 @@ from torch.overrides import TorchFunctionMode
 
 import maekit
 from maekit import MaekitError
-from maekit.data.loading.loader import TrainingBatches
-from maekit.finetune.supervised import Validator
+from maekit.data.loading.loader import TrainLoader
+from maekit.finetune.supervised import SupervisedMethod
 from maekit.models.load import load_model
-from maekit.training import microbatches as memory
-from maekit.training.meter import Meter
-from maekit.training.state import Learner
-from maekit.training.trainer import Validation
+from maekit.training import microbatches
+from maekit.training.method import Method, Validation
+from maekit.training.trainer import Trainer
 
 HEAVY = {"operations": 2, "mixup": 0.8, "cutmix": 1.0, "erase": 0.25, "repeats": 2}
 
@@ -39,9 +39,9 @@ def column(run, name):
 
 def train_and_watch(*args, **changes):
     """The run, and the paths that this process loaded for each step."""
-    seen, wait_for = [], Meter.wait_for
-    Meter.wait_for = lambda self, batches: seen.append(batch := wait_for(self, batches)) or batch
-    return train(*args, **changes), [batch.paths for batch in seen]
+    seen, prepare = [], Method.prepare
+    Method.prepare = lambda self, batch, state: seen.append(batch.paths) or prepare(self, batch, state)
+    return train(*args, **changes), seen
 
 
 def test_two_processes_with_workers_see_each_image_once_in_the_batches_of_one(colours, tmp_path):
@@ -78,19 +78,17 @@ def test_ranks_and_accumulation_give_the_same_run(colours, tmp_path, stage, chan
 
 
 def count_reductions(data, out):
-    from accelerate import Accelerator
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    calls, prepare = [], Accelerator.prepare_model
+    calls, run = [], Trainer.train
 
-    def counted(self, model):
-        shared = prepare(self, model)
-        shared.register_comm_hook(
+    def counted(self, track):
+        self.forward.register_comm_hook(
             None, lambda state, bucket: calls.append(bucket.is_last()) or allreduce_hook(state, bucket)
         )
-        return shared
+        run(self, track)
 
-    Accelerator.prepare_model = counted
+    Trainer.train = counted
     train("mae", data, out, steps=3, batch_size=16, device_batch_size=2)
     return sum(calls)
 
@@ -123,7 +121,9 @@ def test_the_run_folder_and_its_config_repeats_the_run(trained, tmp_path):
 @pytest.mark.parametrize("ema", [None, 0.9])
 def test_the_best_weights_are_kept(colours, tmp_path, monkeypatch, ema):
     scores = iter([1.0, 3.0, 2.0])
-    monkeypatch.setattr(Validator, "__call__", lambda self, network: Validation({"top1": (s := next(scores))}, (s,)))
+    monkeypatch.setattr(
+        SupervisedMethod, "validate", lambda self, network: Validation({"top1": (s := next(scores))}, (s,))
+    )
     run = train("classify", colours, tmp_path, validate_every=2, save_every=2, ema=ema)
     best = run.checkpoints / "step-000000004.pt"
     torch.testing.assert_close(weights(run.path), load_model(str(best)).network.state_dict(), atol=0, rtol=0)
@@ -182,8 +182,8 @@ def test_balancing_takes_the_class_sizes_out_of_the_scores(tmp_path, balance, sc
 
 @pytest.mark.parametrize("stage", ["mae", "simmim", "classify"])
 def test_activation_checkpointing_keeps_less_and_changes_nothing(colours, tmp_path, stage, monkeypatch):
-    kept, saved_bytes = [], memory._saved_bytes
-    monkeypatch.setattr(memory, "_saved_bytes", lambda *args: kept.append(saved_bytes(*args)) or kept[-1])
+    kept, saved_bytes = [], microbatches._saved_bytes
+    monkeypatch.setattr(microbatches, "_saved_bytes", lambda *args: kept.append(saved_bytes(*args)) or kept[-1])
     runs = [
         train(stage, colours, tmp_path / str(on), activation_checkpointing=on, drop_path=0.2) for on in (False, True)
     ]
@@ -192,13 +192,13 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(colours, tmp_pa
 
 
 def test_the_device_batch_shrinks_to_fit_memory(colours, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(memory, "_host_memory", lambda: 3e6)
+    monkeypatch.setattr(microbatches, "_host_memory", lambda: 3e6)
     train("mae", colours, tmp_path, batch_size=48, steps=1)
     assert "as 1 x 48" not in (said := capsys.readouterr().err) and "batch      48, as" in said
 
 
 def test_running_out_of_memory_names_the_setting(colours, tmp_path, monkeypatch):
-    monkeypatch.setattr(Learner, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(Trainer, "train_step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(MaekitError, match="Out of memory. Lower --device_batch_size"):
         train("mae", colours, tmp_path)
 
@@ -212,8 +212,8 @@ def test_low_precision_follows_fp32(colours, tmp_path, precision, trained):
 
 @pytest.mark.parametrize("stage", ["mae", "classify"])
 def test_progressive_resolution_ends_at_full_size(colours, tmp_path, monkeypatch, stage):
-    sizes, build = [], TrainingBatches.build
-    monkeypatch.setattr(TrainingBatches, "build", lambda *args: sizes.append((b := build(*args)).images.shape[2]) or b)
+    sizes, build = [], TrainLoader.build
+    monkeypatch.setattr(TrainLoader, "build", lambda *args: sizes.append((b := build(*args)).images.shape[2]) or b)
     run = train(stage, colours, tmp_path, early_sizes=[8, 12])
     assert "8 x 8 px to step 2; 12 x 12 px to step 4; 16 x 16 px to step 6" in run.report.read_text()
     assert sizes == [8, 8, 12, 12, 16, 16]
@@ -223,7 +223,7 @@ def test_progressive_resolution_ends_at_full_size(colours, tmp_path, monkeypatch
 @pytest.mark.parametrize("stage", ["mae", "simmim", "classify"])
 def test_a_step_never_reads_a_result_back_from_the_device(colours, tmp_path, monkeypatch, stage):
     """On a CPU, what would make a GPU wait shows as a call that turns a tensor into Python values."""
-    reads, step = [], Learner.step
+    reads, train_step, prepare = [], Trainer.train_step, Method.prepare
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -231,13 +231,15 @@ def test_a_step_never_reads_a_result_back_from_the_device(colours, tmp_path, mon
                 reads.append(function.__name__)
             return function(*args, **kwargs or {})
 
-    def watched(self, parts, *args):
-        parts = list(parts)  # augmentation makes its choices on the host
-        with Watch():
-            return step(self, parts, *args)
+    def watched(self, batches):
+        batch = prepare(self.method, next(batches), self.state)  # augmentation makes its choices on the host
+        with Watch() if self.state.step < 2 else nullcontext():  # the last step logs
+            return train_step(self, iter([batch]))
 
-    monkeypatch.setattr(Learner, "step", watched)
-    train(stage, colours, tmp_path, steps=2, ema=0.9 if stage == "classify" else None, optim={"clip": 1.0})
+    monkeypatch.setattr(Method, "prepare", lambda self, batch, state: batch)
+    monkeypatch.setattr(Trainer, "train_step", watched)
+    ema = 0.9 if stage == "classify" else None
+    train(stage, colours, tmp_path, steps=3, log_every=9, validate_every=9, ema=ema, optim={"clip": 1.0})
     assert reads == []
 
 
@@ -263,13 +265,13 @@ def test_metrics_reach_a_tracker(colours, tmp_path):
 
 
 def watch_resources(data, out):
-    process, samples, validate = psutil.Process(), [], Validator.__call__
+    process, samples, validate = psutil.Process(), [], SupervisedMethod.validate
 
     def watched(self, network):
         samples.append((process.memory_info().rss, process.num_fds(), len(process.children())))
         return validate(self, network)
 
-    Validator.__call__ = watched
+    SupervisedMethod.validate = watched
     train(
         "classify", data, out, val=data, steps=None, epochs=30, batch_size=24, validate_every=2, save_every=2, workers=1
     )

@@ -15,7 +15,7 @@ from maekit.models.adapt import transfer
 from maekit.models.convert.keys import to_transformers
 from maekit.models.load import load_model
 from maekit.models.spec import Model, ModelSpec, build
-from maekit.objectives.pretrained import masked_model
+from maekit.objectives.pretrained import masked_objective
 
 SMALL = {
     "hidden_size": 32,
@@ -161,7 +161,7 @@ def test_official_mae_files_with_a_decoder(tmp_path):
     stored = {f"{prefix}.{name}": t for prefix, module in decoder.items() for name, t in module.state_dict().items()}
     stored |= encoder.state_dict() | {"mask_token": torch.ones(1, 1, 32), "decoder_pos_embed": torch.ones(1, 5, 32)}
     torch.save({"model": stored}, tmp_path / "mae_visualize.pth")
-    objective, tokens = masked_model(load_model(str(tmp_path / "mae_visualize.pth"))), torch.randn(1, 5, 32)
+    objective, tokens = masked_objective(load_model(str(tmp_path / "mae_visualize.pth"))), torch.randn(1, 5, 32)
     torch.testing.assert_close(
         objective.decoder.blocks[0](tokens), decoder["decoder_blocks.0"](tokens), atol=1e-4, rtol=0
     )

@@ -9,6 +9,7 @@ Each command is a function of the same name, with the command's flags as keyword
 
 import gc
 import os
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
-# Name to module and summary. A stage is imported when first used, as torch takes seconds.
+# Each command's module and summary. A module is imported when first used, as torch takes seconds.
 COMMANDS = {
     "shard": ("commands.shard", "pack images into WebDataset shards"),
     "mae": ("pretrain.mae", "pretrain a ViT as a masked autoencoder"),
@@ -57,7 +58,8 @@ def __getattr__(name: str) -> Any:
     collecting = gc.isenabled()
     gc.disable()  # importing torch makes many objects and little garbage
     try:
-        return getattr(import_module(f"maekit.{COMMANDS[name][0]}"), name)
+        with warnings.catch_warnings():  # libraries add filters as they are imported
+            return getattr(import_module(f"maekit.{COMMANDS[name][0]}"), name)
     finally:
         if collecting:
             gc.enable()

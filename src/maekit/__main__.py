@@ -1,4 +1,4 @@
-"""The `maekit` command. It imports nothing heavy until it knows the stage."""
+"""The `maekit` command. It imports nothing heavy until it knows the command."""
 
 import argparse
 import sys

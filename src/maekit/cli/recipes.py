@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from maekit.cli.parser import Parser
 from maekit.common.errors import require
-
-Settings = dict[str, Any]  # by dotted name
+from maekit.common.settings import Settings
 
 _HERE = Path(__file__).parents[1]
 # A wheel holds the recipes inside the package; a checkout has them at its root.
 _CONFIGS = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parents[1] / "configs"
+_DEEPEST_RECIPE = 10
 # Giving one of these makes the recipe's value of the others meaningless.
 _DISPLACES = {
     "epochs": ("steps",),
@@ -38,12 +39,27 @@ def find_recipe(stage: str, name: str, beside: Path = Path()) -> Path:
     return _CONFIGS / stage / f"{short}.yaml"
 
 
+def read_recipe(parser: Parser, stage: str, file: Path, depth: int = 0) -> tuple[Settings, set[str]]:
+    """A recipe's settings, on top of those that its `config` key names, and which of them the user wrote."""
+    require(depth < _DEEPEST_RECIPE, f"{file} builds on itself through `config:`.")
+    settings = parser.from_file(file)
+    is_ours = file.resolve().parent == _CONFIGS.resolve() / stage or (
+        file.name == "config.yaml" and file.with_name("run.json").exists()
+    )
+    written = set() if is_ours else set(settings)
+    if (base := settings.pop("config", None)) is None:
+        return settings, written
+    lower, written_below = read_recipe(parser, stage, find_recipe(stage, base, file.parent), depth + 1)
+    return combine(lower, settings), written | (written_below - settings.keys())
+
+
 def without_model_size(recipe: Settings) -> Settings:
     """A recipe that nobody asked for must not resize the model of --init."""
     return {name: value for name, value in recipe.items() if name not in ("image_size", "window_size")}
 
 
 def combine(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Settings:
+    """`upper` wins. Dictionaries, such as `backbone_args`, are merged."""
     displaced = {
         other
         for name, others in _DISPLACES.items()

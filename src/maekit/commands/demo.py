@@ -1,7 +1,7 @@
-"""The `demo` stage: the whole pipeline on the embedded digits, offline."""
+"""The `demo` command: the whole pipeline on the embedded digits, offline."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from maekit.cli.command import Command
@@ -10,6 +10,7 @@ from maekit.commands.publish import publish
 from maekit.commands.shard import shard
 from maekit.common.console import say, show_table
 from maekit.common.files import atomic
+from maekit.common.settings import MAIN
 from maekit.data.sources.digits import digits_folder
 from maekit.finetune.classify import classify
 from maekit.finetune.distill import distill
@@ -22,7 +23,8 @@ _LABELS_PER_CLASS = 20
 class DemoConfig:
     """Pack, pretrain, fine-tune, distil, evaluate and rehearse publishing, on scikit-learn's handwritten digits."""
 
-    out: str = "runs/demo"
+    out: str = field(default="runs/demo", metadata=MAIN)
+    """The folder for its runs."""
 
 
 def run(config: DemoConfig) -> Path:

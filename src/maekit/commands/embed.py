@@ -1,7 +1,7 @@
-"""The `embed` stage."""
+"""The `embed` command."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -11,12 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from maekit.cli.command import Command
+from maekit.commands.config import InferenceConfig
 from maekit.common.console import say
 from maekit.common.files import atomic, output_file
-from maekit.data.sources.discover import open_everything
+from maekit.common.settings import MAIN
+from maekit.data.sources.discover import Sources
 from maekit.data.sources.source import Source
-from maekit.inference.predictor import InferenceConfig, Predictor, start_alone
+from maekit.inference.predictor import Predictor
 from maekit.models.load import load_model
+from maekit.runtime.devices import single_process
 
 _ROW_GROUP_BYTES = 32 * 2**20
 
@@ -25,7 +28,7 @@ _ROW_GROUP_BYTES = 32 * 2**20
 class EmbedConfig(InferenceConfig):
     """Write each image's features to a Parquet file with the columns path and embedding."""
 
-    out: str
+    out: str = field(metadata=MAIN)
     """A .parquet file."""
     pool: Literal["model", "mean", "none"] = "model"
     """`model` is what the model's own head would read, `mean` averages the patch tokens, and `none` keeps them all."""
@@ -33,13 +36,14 @@ class EmbedConfig(InferenceConfig):
 
 def run(config: EmbedConfig) -> Path:
     out = output_file(config.out, ".parquet", config.data)
-    runtime, source = start_alone(config, "embed"), open_everything(config.data, config.source)
-    predictor = Predictor(load_model(config.model), runtime, config.batch_size)
-    groups = _row_groups(predictor, source, config)
-    first = next(groups)  # its schema is the file's
-    with atomic(out) as scratch, parquet.ParquetWriter(scratch, first.schema, use_dictionary=False) as writer:
-        for group in chain([first], groups):
-            writer.write_table(group)
+    with single_process(config, "embed") as runtime:
+        source = Sources(config.source).everything(config.data)
+        predictor = Predictor(load_model(config.model), runtime, config.batch_size)
+        groups = _row_groups(predictor, source, config)
+        first = next(groups)  # its schema is the file's
+        with atomic(out) as scratch, parquet.ParquetWriter(scratch, first.schema, use_dictionary=False) as writer:
+            for group in chain([first], groups):
+                writer.write_table(group)
     say(f"Wrote {out}.")
     return out
 

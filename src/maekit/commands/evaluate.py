@@ -1,16 +1,17 @@
-"""The `evaluate` stage."""
+"""The `evaluate` command."""
 
 import json
 from dataclasses import dataclass
 
 from maekit.cli.command import Command
+from maekit.commands.config import InferenceConfig
 from maekit.common.console import is_first_process, say, show_table
-from maekit.data.sources.discover import EVALUATION, open_source
+from maekit.data.sources.discover import EVALUATION, Sources
 from maekit.data.sources.labels import class_ids, labelled_part
 from maekit.inference.metrics import Metrics, measure
-from maekit.inference.predictor import InferenceConfig, Predictor
+from maekit.inference.predictor import Predictor
 from maekit.models.load import load_classifier
-from maekit.runtime.devices import start_runtime
+from maekit.runtime.devices import Runtime
 
 _CLASSES_SHOWN = 20
 
@@ -24,13 +25,14 @@ class EvaluateConfig(InferenceConfig):
 
 
 def run(config: EvaluateConfig) -> Metrics:
-    runtime = start_runtime(config)
-    everything = open_source(config.data, config.source, EVALUATION)
-    source, model = labelled_part(everything), load_classifier(config.model)
-    ids = class_ids(source, model.spec.classes, model.spec.label_aliases())
-    left_out = "" if source is everything else f", leaving out {everything.count - source.count:,} without a label"
-    say(f"Evaluating {source.count:,} images of {source.name} in {runtime.precision}{left_out}.")
-    return measure(Predictor(model, runtime, config.batch_size), source, ids, "evaluate")
+    with Runtime(config) as runtime:
+        everything = Sources(config.source).open(config.data, EVALUATION)
+        source = labelled_part(everything)
+        model = load_classifier(config.model)
+        ids = class_ids(source, model.spec.classes, model.spec.label_aliases())
+        left_out = "" if source is everything else f", leaving out {everything.count - source.count:,} without a label"
+        say(f"Evaluating {source.count:,} images of {source.name} in {runtime.precision}{left_out}.")
+        return measure(Predictor(model, runtime, config.batch_size), source, ids, "evaluate")
 
 
 def show(config: EvaluateConfig, metrics: Metrics) -> None:

@@ -1,21 +1,24 @@
-"""The `predict` stage."""
+"""The `predict` command."""
 
 import csv
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
 from maekit.cli.command import Command
+from maekit.commands.config import InferenceConfig
 from maekit.common.console import say
 from maekit.common.errors import require, require_positive
 from maekit.common.files import atomic, output_file
-from maekit.data.sources.discover import open_everything
+from maekit.common.settings import MAIN
+from maekit.data.sources.discover import Sources
 from maekit.data.sources.source import Source
 from maekit.data.sources.tables import as_text_cell
-from maekit.inference.predictor import InferenceConfig, Predictor, start_alone
+from maekit.inference.predictor import Predictor
 from maekit.models.load import load_classifier
+from maekit.runtime.devices import single_process
 
 _HEADER = ["path", "label", "score"]
 
@@ -24,7 +27,7 @@ _HEADER = ["path", "label", "score"]
 class PredictConfig(InferenceConfig):
     """Write each image's most likely classes as CSV rows of path, label and score."""
 
-    out: str | None = None
+    out: str | None = field(default=None, metadata=MAIN)
     """A .csv file. Without it the rows are printed."""
     top_k: int | None = None
     """Rows per image, best first. By default one, or for a multi-label model all that pass the threshold."""
@@ -45,13 +48,15 @@ def run(config: PredictConfig) -> Path | None:
         require(
             first in ("", ",".join(_HEADER)), f"{out} holds something other than predictions. Choose another --out."
         )
-    runtime, source = start_alone(config, "predict"), open_everything(config.data, config.source)
-    rows = predictions(Predictor(load_classifier(config.model), runtime, config.batch_size), source, config)
-    if out is None:
-        _write(sys.stdout, rows)
-        return None
-    with atomic(out) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        _write(file, rows)
+    with single_process(config, "predict") as runtime:
+        source = Sources(config.source).everything(config.data)
+        predictor = Predictor(load_classifier(config.model), runtime, config.batch_size)
+        rows = predictions(predictor, source, config)
+        if out is None:
+            _write(sys.stdout, rows)
+            return None
+        with atomic(out) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            _write(file, rows)
     say(f"Wrote {out}.")
     return out
 

@@ -1,10 +1,10 @@
-"""The `publish` stage. It uploads a folder that it builds itself, so nothing else of a run can leak."""
+"""The `publish` command. It uploads a folder that it builds itself, so nothing else of a run can leak."""
 
 import hashlib
 import re
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from maekit.cli.command import Command
 from maekit.common.console import say
 from maekit.common.errors import MaekitError, first_line, require
 from maekit.common.files import empty_folder
+from maekit.common.settings import MAIN
 from maekit.models.convert.checks import require_same, trial_images
 from maekit.models.folder import CARD, DECODER, PICKLED_WEIGHTS, PREPROCESSOR, read_history, save_model
 from maekit.models.load import load_model, model_folder
@@ -30,17 +31,17 @@ _STALE_FILES = {DECODER, _CURVES, PICKLED_WEIGHTS, PREPROCESSOR}  # of a model t
 class PublishConfig:
     """Upload a model and its card to the Hugging Face Hub in one commit, as the user of HF_TOKEN or `hf auth login`."""
 
-    model: str
+    model: str = field(metadata=MAIN)
     """A run folder, a model folder or a checkpoint file."""
-    repo: str
-    """USER/NAME."""
+    repo: str = field(metadata=MAIN)
+    """The repository on the Hub, as USER/NAME."""
     public: bool = False
     """Let anyone see it."""
     overwrite: bool = False
     """Replace the model that the repository already holds."""
     license: str | None = None
     """A Hub licence id. By default that of the starting weights, or none."""
-    dry_run: bool = False
+    dry_run: bool = field(default=False, metadata=MAIN)
     """Build and check everything, and upload nothing."""
     out: str | None = None
     """A new folder in which to keep a copy of the upload."""

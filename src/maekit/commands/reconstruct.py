@@ -1,4 +1,4 @@
-"""The `reconstruct` stage."""
+"""The `reconstruct` command."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,46 +7,50 @@ from maekit.cli.command import Command
 from maekit.common.console import say
 from maekit.common.errors import require
 from maekit.common.files import atomic, output_file
-from maekit.data.sources.discover import EVALUATION, open_source
+from maekit.common.settings import MAIN
+from maekit.data.sources.discover import EVALUATION, Sources
 from maekit.data.sources.source import SourceOptions
-from maekit.inference.predictor import Predictor, start_alone
+from maekit.inference.predictor import Predictor
 from maekit.models.load import load_model
-from maekit.objectives.pretrained import draw_reconstructions, masked_model
-from maekit.runtime.devices import DeviceConfig
+from maekit.objectives.pretrained import masked_objective
+from maekit.report.figures import reconstructions
+from maekit.runtime.devices import DeviceConfig, single_process
 
-_MOST_IMAGES = 256
+_MAX_IMAGES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReconstructConfig:
     """Draw images as they are, masked and rebuilt, side by side."""
 
-    model: str
+    model: str = field(metadata=MAIN)
     """A pretrained model with its decoder: a run folder, a model folder, a checkpoint file or a Hub id."""
-    data: str
-    out: str
+    data: str = field(metadata=MAIN)
+    """The images to choose from."""
+    out: str = field(metadata=MAIN)
     """A .png file."""
     count: int = 8
     """How many images, spread over the source."""
     mask_ratio: float | None = None
-    """By default, as in pretraining."""
+    """The share of each image that is hidden. By default, as in pretraining."""
     seed: int = 0
+    """Decides the masks."""
     source: SourceOptions = field(default_factory=SourceOptions)
 
     def __post_init__(self) -> None:
-        require(0 < self.count <= _MOST_IMAGES, f"--count must be from 1 to {_MOST_IMAGES}.")
+        require(0 < self.count <= _MAX_IMAGES, f"--count must be from 1 to {_MAX_IMAGES}.")
 
 
 def run(config: ReconstructConfig) -> Path:
     out = output_file(config.out, ".png", config.data)
-    runtime, source = start_alone(DeviceConfig(), "reconstruct"), open_source(config.data, config.source, EVALUATION)
+    source = Sources(config.source).open(config.data, EVALUATION)
     model = load_model(config.model)
     require(model.decoder, f"{config.model} has no decoder. Name a model that `maekit mae` or `maekit simmim` made.")
-    objective = masked_model(model, config.mask_ratio).to(runtime.device)
+    with single_process(DeviceConfig(), "reconstruct") as runtime:
+        objective = masked_objective(model, config.mask_ratio).to(runtime.device)
+        picture = reconstructions(objective, Predictor(model, runtime), source, config.count, config.seed)
     with atomic(out) as scratch:
-        draw_reconstructions(objective, Predictor(model, runtime), source, config.count, config.seed).save(
-            scratch, "PNG"
-        )
+        picture.save(scratch, "PNG")
     say(f"Wrote {out}.")
     return out
 

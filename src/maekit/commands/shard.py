@@ -1,4 +1,4 @@
-"""The `shard` stage: pack any source into WebDataset shards."""
+"""The `shard` command: pack any source into WebDataset shards."""
 
 import shutil
 from dataclasses import dataclass, field
@@ -11,11 +11,12 @@ from maekit.common.console import Bar, say
 from maekit.common.errors import MaekitError, require, require_positive
 from maekit.common.files import cache_folder, digest, empty_folder, remove_partials, write_json
 from maekit.common.parallel import parallel_map
+from maekit.common.settings import MAIN
 from maekit.data.images.unreadable import Unreadable
 from maekit.data.shards.location import Location
 from maekit.data.shards.manifest import MANIFEST, UNFINISHED, ListedSplit, manifest_json, packed_from
 from maekit.data.shards.packer import Encoding, Packer
-from maekit.data.sources.discover import open_splits
+from maekit.data.sources.discover import Sources
 from maekit.data.sources.source import LabelCounts, Labels, Source, SourceOptions, natural_order
 
 
@@ -23,18 +24,20 @@ from maekit.data.sources.source import LabelCounts, Labels, Source, SourceOption
 class ShardConfig:
     """Pack images into shuffled WebDataset shards."""
 
-    data: str
+    data: str = field(metadata=MAIN)
     """An image folder, a label table, other shards or a Hugging Face data set."""
-    out: str
+    out: str = field(metadata=MAIN)
     """A new or empty folder."""
-    max_side: int | None = None
+    max_side: int | None = field(default=None, metadata=MAIN)
     """Shrink larger images to this many pixels on their longer side, as JPEG. Otherwise bytes are kept as they are."""
     quality: int | None = None
     """Save each image as a JPEG of this quality, 1 to 100, where that makes it smaller. Fewer bytes decode sooner."""
     shard_size: int | None = None
     """The most images in a shard. By default about 200 MB of them, and at most 10,000."""
     seed: int = 0
+    """Decides the shuffle."""
     workers: int | None = None
+    """Packing processes. By default, one for each core."""
     max_unreadable: float | None = None
     """The share of unreadable images at which to stop. By default 1%, or ten files in a small set."""
     source: SourceOptions = field(default_factory=SourceOptions)
@@ -47,7 +50,7 @@ class ShardConfig:
 
 def run(config: ShardConfig) -> Path:
     out = Path(config.out).expanduser()
-    sources = {split: open_split() for split, open_split in open_splits(config.data, config.source).items()}
+    sources = {split: open_split() for split, open_split in Sources(config.source).splits(config.data).items()}
     fingerprints = {split: source.fingerprint for split, source in sources.items()}
     origin = digest(fingerprints, config.max_side, config.shard_size, config.seed)
     origin = digest(origin, config.quality) if config.quality else origin
@@ -56,7 +59,7 @@ def run(config: ShardConfig) -> Path:
             if (out / UNFINISHED).exists():
                 _clear_unfinished(out)
             if packed_from(Location(str(out))) == origin:
-                for open_split in open_splits(str(out), SourceOptions()).values():
+                for open_split in Sources().splits(str(out)).values():
                     open_split()  # raises if a shard has since gone missing or changed
                 say(f"{out} already holds these shards.")
             else:
@@ -102,7 +105,6 @@ def _pack(config: ShardConfig, sources: dict[str, Source], out: Path, origin: st
                 shards.append(written.shard)
                 labels += written.labels
                 bar.advance(written.shard.count + len(written.unreadable))
-                bar.note()
             splits[split] = ListedSplit(shards, LabelCounts.of(labels, classes))
     write_json(out / MANIFEST, manifest_json(splits, origin))
     (out / UNFINISHED).unlink()

@@ -48,9 +48,13 @@ class Bar:
     """A progress bar on a terminal, and a plain line now and then anywhere else."""
 
     def __init__(self, title: str, total: int, done: int = 0, *, hidden: bool = False) -> None:
-        self._title, self._total, self._done, self._done_at_start = title, total, done, done
+        self._title = title
+        self._total = total
+        self._done = self._done_at_start = done
+        self._note = ""
         self._started = self._last_line = time.monotonic()
-        self._hidden, self._live = hidden, _console.is_terminal and is_first_process() and not hidden
+        self._hidden = hidden
+        self._live = _console.is_terminal and is_first_process() and not hidden
         # The note gives way on a narrow terminal.
         note = TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True, ratio=1))
         columns = (title, BarColumn(bar_width=10), MofNCompleteColumn(), TimeRemainingColumn(), note)
@@ -69,16 +73,22 @@ class Bar:
     def advance(self, count: int = 1) -> None:
         self._done += count
         self._progress.advance(self._task, count)
+        self._print_line()
 
-    def note(self, text: str = "", *, always: bool = False) -> None:
+    def note(self, text: str, *, always: bool = False) -> None:
+        """Show text beside the bar. With `always`, a plain line is printed even if the last one is recent."""
+        self._note = text
         self._progress.update(self._task, note=text)
+        self._print_line(always)
+
+    def _print_line(self, always: bool = False) -> None:
         now = time.monotonic()
         if self._live or self._hidden or not (always or now - self._last_line > _PLAIN_LINE_SECONDS):
             return
         self._last_line = now
         pace = (now - self._started) / max(1, self._done - self._done_at_start)
         left = timedelta(seconds=round(pace * (self._total - self._done)))
-        say("  ".join(filter(None, [f"{self._title} {self._done}/{self._total}", text, f"{left} left"])))
+        say("  ".join(filter(None, [f"{self._title} {self._done}/{self._total}", self._note, f"{left} left"])))
 
 
 def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
@@ -86,4 +96,3 @@ def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
         for item in items:
             yield item
             bar.advance()
-            bar.note()

@@ -1,4 +1,4 @@
-"""What the loader hands to the loop, and the loop to an objective."""
+"""What the loader hands to the trainer, and the trainer to an objective."""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
@@ -7,18 +7,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
-Size = tuple[int, int]  # height, width
-
 
 @dataclass(frozen=True)
 class Batch:
+    """Some rows of a step's global batch, or the next images of a source in inference."""
+
     images: Tensor  # (B, 3, H, W): uint8 from the loader, normalised floats by the time an objective sees it
     targets: Tensor  # (B, classes): the weight of each class, all zero for an image without a label
     seeds: Tensor  # (B,) int64, kept on the host: the root of a sample's random choices. In inference, its position
     paths: list[str] = field(default_factory=list)
     unreadable: dict[str, str] = field(default_factory=dict)  # path to reason
     step: int = 0  # the step whose views these are
-    first_row: int = 0  # where this part starts in the global batch
+    first_row: int = 0  # where this microbatch starts in the global batch
     teacher_logits: Tensor | None = None
     undecoded: Callable[[Tensor], None] | None = None  # fills the rows of `images` that were left for the device
 
@@ -36,12 +36,6 @@ class Batch:
 
     def device_seeds(self) -> Tensor:
         return self.seeds.to(self.images.device, non_blocking=True)
-
-    @classmethod
-    def blank(cls, count: int, size: Size, classes: int, device: torch.device) -> Self:
-        """A batch of the right shapes for any objective, for measuring memory."""
-        targets = torch.zeros(count, classes, device=device)
-        return cls(torch.zeros(count, 3, *size, device=device), targets, torch.arange(count), teacher_logits=targets)
 
 
 Batches = Generator[Batch, None, None]  # closing it stops its workers

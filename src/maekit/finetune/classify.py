@@ -1,28 +1,22 @@
 """The `classify` stage: fine-tuning, or training from scratch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from maekit.cli.command import Command
 from maekit.common.errors import MaekitError, require
-from maekit.data.sources.discover import open_labelled, open_source
-from maekit.finetune import supervised
-from maekit.inference.predictor import Predictor
-from maekit.models.spec import Model, ModelSpec
+from maekit.finetune.supervised import SupervisedConfig, SupervisedMethod, numbered_classes
 from maekit.objectives.classification import Classification, LinearProbe
-from maekit.report.figures import classifier_findings
-from maekit.report.page import Report
-from maekit.runtime.devices import start_runtime
-from maekit.training.backbone import starting_model, suits_tiny32
-from maekit.training.method import Plan, fitted_batch_size
-from maekit.training.run import fit
-from maekit.training.run_folder import RunFolder
+from maekit.runtime.devices import Runtime
+from maekit.training.backbone import backbone_spec
+from maekit.training.inputs import Inputs
+from maekit.training.method import Unused
+from maekit.training.stage import Stage
 
 _FEW_IMAGES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifyConfig(supervised.SupervisedConfig):
+class ClassifyConfig(SupervisedConfig):
     """Fine-tune a backbone to your classes, or train one from scratch."""
 
     pool: Literal["avg", "token"] | None = None
@@ -30,57 +24,57 @@ class ClassifyConfig(supervised.SupervisedConfig):
     freeze_backbone: bool = False
     """Train only the head."""
 
-    def default_recipe(self) -> str:
-        source = open_source(_data(self), self.source)
-        if suits_tiny32(self, source):
+    def default_recipe(self, inputs: Inputs) -> str:
+        source = inputs.sources.open(self.required_data())
+        if inputs.are_thumbnails(source, self.init):
             return "tiny32" if self.init and not self.freeze_backbone else "tiny32_plain"
         if not self.init:
             return "from_scratch"
-        return "frozen" if self.freeze_backbone else "few_images" if source.count < _FEW_IMAGES else "many_images"
+        if self.freeze_backbone:
+            return "frozen"
+        return "few_images" if source.count < _FEW_IMAGES else "many_images"
+
+    def required_data(self) -> str:
+        if self.data is None:
+            raise MaekitError("Name the labelled images with --data. `--data digits` tries the embedded ones.")
+        return self.data
 
 
-def run(config: ClassifyConfig) -> RunFolder:
-    require(config.init or not config.freeze_backbone, "--freeze_backbone needs trained weights from --init.")
-    runtime = start_runtime(config)
-    train, val = open_labelled(_data(config), config.val, config.source, config.val_share)
-    classes = list(train.label_counts.classes)
+class Classify(SupervisedMethod):
+    """Gives the backbone a head for the data's classes, and trains all of it or only the head."""
 
-    def classifier_spec(spec: ModelSpec, init: Model | None) -> ModelSpec:
-        new_head = init and not init.spec.classes and not config.freeze_backbone
-        pool = (config.pool or ("avg" if new_head else None)) if spec.is_plain_vit else None
-        return supervised.with_head(spec, classes, supervised.is_multi_label(config, train, val), pool)
+    config: ClassifyConfig
 
-    start = starting_model(config, classifier_spec, keep_head=not config.freeze_backbone)
-    model, spec = start.model, start.model.spec
-    kind = LinearProbe if config.freeze_backbone else Classification
-    objective = kind(model.network, supervised.label_loss(config, spec, train))
-    validator = supervised.Validator(spec, val, runtime, config.balance) if val else None
+    def __init__(self, config: ClassifyConfig, inputs: Inputs, runtime: Runtime) -> None:
+        super().__init__(config, inputs, runtime)
+        require(config.init or not config.freeze_backbone, "--freeze_backbone needs trained weights from --init.")
+        train, self.val = inputs.sources.labelled(config.required_data(), config.val, config.val_share)
+        ids = numbered_classes(train)
+        self.samplers = [self.sampler(train, ids, config.augment.repeats)]
 
-    def conclude(_: RunFolder) -> Report:
-        metrics = validator.measure(model.network) if validator else None
-        return classifier_findings(Predictor(model, runtime), val or train, metrics)
+        spec = backbone_spec(config, self.init)
+        if spec.is_plain_vit and (pool := self._pool()):
+            spec = replace(spec, args=spec.args | {"global_pool": pool})
+        spec = self.classifier_spec(spec, list(ids), self.is_multi_label(train))
+        model = self.starting_model(spec, keep_head=not config.freeze_backbone)
+        objective_type = LinearProbe if config.freeze_backbone else Classification
+        self.objective = objective_type(model, self.label_loss(spec, train))
 
-    sampler = supervised.labelled_sampler(config, train, fitted_batch_size(config, train.count))
-    plan = Plan(
-        stage="classify",
-        start=start,
-        objective=objective,
-        samplers=[sampler],
-        prepare=supervised.augmenter(config, spec, runtime),
-        conclude=conclude,
-        val=val,
-        validate=validator,
-    )
-    return fit(config, runtime, plan)
+    def unused_settings(self) -> Unused:
+        yield from super().unused_settings()
+        if not self.objective.spec.is_plain_vit:
+            yield "pool", "it is for a plain ViT"
+        if self.config.freeze_backbone:
+            for name in ("drop_path", "skip_dropped_paths", "optim.layer_decay", "activation_checkpointing"):
+                yield name, "the backbone is frozen"
 
-
-def _data(config: ClassifyConfig) -> str:
-    if config.data is None:
-        raise MaekitError("Name the labelled images with --data. `--data digits` tries the embedded ones.")
-    return config.data
+    def _pool(self) -> str | None:
+        """An encoder's class token was never trained to sum up the image."""
+        from_encoder = self.init and not self.init.spec.classes and not self.config.freeze_backbone
+        return self.config.pool or ("avg" if from_encoder else None)
 
 
-classify = Command("classify", ClassifyConfig, run)
+classify = Stage("classify", ClassifyConfig, Classify)
 
 if __name__ == "__main__":
     classify.main()

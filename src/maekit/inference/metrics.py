@@ -12,6 +12,13 @@ from maekit.common.errors import abridged, require
 from maekit.data.sources.source import Source
 from maekit.inference.predictor import Predictor
 
+# Each headline measure's name, with its type on the Hub and its title. The one that ranks models comes first.
+MEASURES = {
+    "mean_average_precision": ("mean_average_precision", "Mean average precision"),
+    "top1": ("accuracy", "Top-1 accuracy"),
+    "top5": ("top_5_accuracy", "Top-5 accuracy"),
+    "balanced_accuracy": ("balanced_accuracy", "Balanced accuracy"),
+}
 _WORST_MISTAKES = 24
 _LARGEST_MATRIX = 2000  # classes; beyond that the matrix would take gigabytes
 
@@ -49,9 +56,7 @@ class Metrics:
     predictions: np.ndarray  # each image's best class id
 
     def headline(self) -> dict[str, float]:
-        """The measure that decides which model is better comes first."""
-        names = ("mean_average_precision", "top1", "top5", "balanced_accuracy")
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        return {name: value for name in MEASURES if (value := getattr(self, name)) is not None}
 
     def to_json(self) -> dict[str, Any]:
         return {

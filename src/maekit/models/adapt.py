@@ -6,10 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maekit.data.batch import Size
+from maekit.data.images.geometry import Size
 from maekit.models.convert.keys import Weights
-from maekit.models.heads import heads
-from maekit.models.spec import Model, load_strictly
+from maekit.models.spec import Model, heads, load_strictly
 
 _POOLING_NORMS = ("norm.", "fc_norm.")  # a ViT has one or the other, by its pooling
 _NEW_HEAD_STD = 2e-5

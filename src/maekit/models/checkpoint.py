@@ -1,6 +1,7 @@
-"""The checkpoint file, which the engine writes and which can also be opened as a model."""
+"""The checkpoint file, which the trainer writes and which can also be opened as a model."""
 
 import argparse
+import zlib
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -42,6 +43,13 @@ def is_whole(file: Path) -> bool:
         return VERSION_KEY in read_tensors(file)
     except DamagedFile:
         return False
+
+
+def weights_checksum(network: torch.nn.Module) -> str:
+    crc = 0
+    for tensor in network.state_dict().values():
+        crc = zlib.crc32(tensor_bytes(tensor), crc)
+    return f"{crc:08x}"
 
 
 def tensor_bytes(tensor: torch.Tensor) -> memoryview:

@@ -43,7 +43,10 @@ def load_model(name: str) -> Model:
 
 
 def load_classifier(name: str) -> Model:
-    model = load_model(name)
+    return require_classifier(load_model(name), name)
+
+
+def require_classifier(model: Model, name: str) -> Model:
     require(
         model.spec.classes, f"{name} is an encoder with no trained head. Run `maekit classify --init {name}` first."
     )

@@ -3,14 +3,14 @@
 import difflib
 import re
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NotRequired, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import timm
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, ImageNetInfo
 from torch import Tensor, nn
 
 from maekit.common.errors import MaekitError, abridged, first_line, require
-from maekit.data.batch import Size
+from maekit.data.images.geometry import Size
 
 # Width to: name, depth, heads.
 VIT_SIZES = {192: ("tiny", 12, 3), 384: ("small", 12, 6), 768: ("base", 12, 12), 1024: ("large", 24, 16)}
@@ -19,7 +19,7 @@ VIT_SIZES = {192: ("tiny", 12, 3), 384: ("small", 12, 6), 768: ("base", 12, 12),
 class Pretraining(TypedDict):
     """The method and settings that a model's decoder belongs to."""
 
-    method: Literal["mae", "simmim"]
+    method: str
     mask_ratio: float
     decoder: NotRequired[dict[str, Any]]  # MAE only: the fields of a `DecoderConfig`
     norm_pix_loss: NotRequired[bool]  # MAE only
@@ -27,6 +27,8 @@ class Pretraining(TypedDict):
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """How to build a network, how to feed it, what its outputs mean, and where it came from."""
+
     architecture: str
     image_size: Size
     args: dict[str, Any] = field(default_factory=dict)  # for timm, beyond the image size and the number of classes
@@ -60,6 +62,11 @@ class ModelSpec:
         return bool(re.fullmatch(r"deit_\w+_distilled_patch16_\d+", self.architecture))
 
     @property
+    def takes_any_size(self) -> bool:
+        """Whether it can train at smaller sizes than its own, with its positions resampled."""
+        return self.is_plain_vit or self.is_distilled
+
+    @property
     def is_swin(self) -> bool:
         return bool(re.match(r"swin_(tiny|small|base|large)_", self.architecture))
 
@@ -87,6 +94,8 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class Model:
+    """A timm network with its spec. After masked pretraining it also has the decoder's weights."""
+
     spec: ModelSpec
     network: Any
     decoder: dict[str, Tensor] = field(default_factory=dict)
@@ -94,6 +103,12 @@ class Model:
     @property
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.network.parameters())
+
+
+def heads(network: Any) -> tuple[Any, ...]:
+    """The classification layers: two in a distilled DeiT, and otherwise one."""
+    found = network.get_classifier()
+    return found if isinstance(found, tuple) else (found,)
 
 
 def unnamed_classes(count: int) -> tuple[str, ...]:
@@ -133,9 +148,8 @@ def vit_shape(vit: Any) -> tuple[int, int, int, int, int]:
 def require_architecture(name: str) -> None:
     if not timm.is_model(name):
         close = difflib.get_close_matches(name, timm.list_models(), 3)
-        raise MaekitError(
-            f"timm has no architecture {name!r}." + (f" Did you mean {abridged(close)}?" if close else "")
-        )
+        hint = f" Did you mean {abridged(close)}?" if close else ""
+        raise MaekitError(f"timm has no architecture {name!r}.{hint}")
 
 
 def build(spec: ModelSpec, **training_args: Any) -> Any:

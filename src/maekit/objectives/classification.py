@@ -1,14 +1,12 @@
 """Supervised classification, with one label per image or several."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maekit.data.batch import Batch
-from maekit.models.heads import heads
-from maekit.objectives.shortcut import skip_unread_tokens
+from maekit.models.spec import Model, heads
+from maekit.objectives.objective import Objective
 
 
 class LabelLoss(nn.Module):
@@ -20,7 +18,8 @@ class LabelLoss(nn.Module):
     def __init__(self, multi_label: bool = False, smoothing: float = 0.0, class_shares: Tensor | None = None) -> None:
         """With `class_shares`, logit adjustment (Menon et al., 2021) takes the classes' sizes out of the scores."""
         super().__init__()
-        self.multi_label, self.smoothing = multi_label, smoothing
+        self.multi_label = multi_label
+        self.smoothing = smoothing
         offset = torch.zeros(())
         if class_shares is not None:
             shares = torch.where(class_shares > 0, class_shares, class_shares.max())  # no boost for an empty class
@@ -29,7 +28,8 @@ class LabelLoss(nn.Module):
         self.register_buffer("prior", class_shares, persistent=False)
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
-        logits, labelled = logits.float() + self.offset, targets.sum(dim=1) > 0
+        logits = logits.float() + self.offset
+        labelled = targets.sum(dim=1) > 0
         # Smoothing goes towards the prior: an even share, once adjusted, would make rare classes win everywhere.
         even = 0.5 if self.multi_label else 1 / logits.shape[1]
         targets = targets * (1 - self.smoothing) + self.smoothing * (even if self.prior is None else self.prior)
@@ -40,28 +40,30 @@ class LabelLoss(nn.Module):
         return (losses * labelled).mean()
 
 
-class Classification(nn.Module):
-    def __init__(self, network: Any, label_loss: LabelLoss) -> None:
-        super().__init__()
-        self.network, self.label_loss = network, label_loss
-        skip_unread_tokens(network)
+class Classification(Objective):
+    """Trains the whole network on the labels."""
+
+    def __init__(self, model: Model, label_loss: LabelLoss) -> None:
+        super().__init__(model)
+        self.label_loss = label_loss
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return {"loss": self.label_loss(self.network(batch.images), batch.targets)}
 
 
-class LinearProbe(nn.Module):
+class LinearProbe(Objective):
     """Trains only a head on a frozen backbone, with batch norm before it as in the MAE paper.
 
     The norm is folded into the network's own head as training goes, so the network stays a plain timm model.
     """
 
-    def __init__(self, network: Any, label_loss: LabelLoss) -> None:
-        super().__init__()
-        self.network, self.label_loss = network.requires_grad_(False), label_loss
-        width = heads(network)[0].weight.shape[1]
+    def __init__(self, model: Model, label_loss: LabelLoss) -> None:
+        super().__init__(model)
+        self.network.requires_grad_(False)
+        self.label_loss = label_loss
+        width = heads(self.network)[0].weight.shape[1]
         self.norm = nn.BatchNorm1d(width, affine=False, eps=1e-6)
-        self.head = nn.Linear(width, network.num_classes)
+        self.head = nn.Linear(width, self.network.num_classes)
         nn.init.trunc_normal_(self.head.weight, std=0.01)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -72,6 +74,9 @@ class LinearProbe(nn.Module):
         logits = self.head(self.norm(features.float()))
         self._fold()
         return {"loss": self.label_loss(logits, batch.targets)}
+
+    def head_parameters(self) -> list[nn.Parameter]:
+        return list(self.head.parameters())
 
     @torch.no_grad()
     def _fold(self) -> None:

@@ -1,33 +1,39 @@
 """DeiT distillation (Touvron et al., 2020): one head learns the labels and another the teacher."""
 
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from maekit.data.batch import Batch
+from maekit.models.spec import Model
 from maekit.objectives.classification import LabelLoss
-from maekit.objectives.shortcut import skip_unread_tokens
+from maekit.objectives.objective import Objective
 
 TeacherLoss = Literal["hard", "soft"]
 
 
-class Distillation(nn.Module):
+class Distillation(Objective):
+    """Weighs the labels' loss against the teacher's, whose logits come with the batch."""
+
     def __init__(
         self,
-        network: Any,
+        model: Model,
         label_loss: LabelLoss,
         kind: TeacherLoss = "hard",
         alpha: float = 0.5,
         temperature: float = 1.0,
         labelled_share: float = 1.0,
     ) -> None:
-        super().__init__()
-        self.network, self.label_loss = network, label_loss
-        skip_unread_tokens(network)
-        self.kind, self.alpha, self.temperature, self.labelled_share = kind, alpha, temperature, labelled_share
-        if hasattr(network, "set_distilled_training"):
-            network.set_distilled_training(True)
+        super().__init__(model)
+        self.label_loss = label_loss
+        self.kind = kind
+        self.alpha = alpha
+        self.temperature = temperature
+        self.labelled_share = labelled_share
+        if hasattr(self.network, "set_distilled_training"):
+            self.network.set_distilled_training(True)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         assert batch.teacher_logits is not None
@@ -41,6 +47,10 @@ class Distillation(nn.Module):
             label_loss = self.teacher_loss(class_logits.float(), batch.teacher_logits)
         loss = (1 - self.alpha) * label_loss + self.alpha * teacher_loss
         return {"loss": loss, "label_loss": label_loss, "teacher_loss": teacher_loss}
+
+    def example_batch(self, count: int) -> Batch:
+        batch = super().example_batch(count)
+        return replace(batch, teacher_logits=batch.targets)
 
     def teacher_loss(self, student: Tensor, teacher: Tensor) -> Tensor:
         multi_label, temperature = self.label_loss.multi_label, self.temperature

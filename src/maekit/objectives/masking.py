@@ -1,13 +1,16 @@
 """What masked pretraining shares: cutting images into patches, choosing which to hide, and the pixel targets."""
 
-from abc import ABC, abstractmethod
-from typing import Any
+from abc import abstractmethod
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from maekit.common.rng import purpose, uniform
-from maekit.data.batch import Batch, Size
+from maekit.data.batch import Batch
+from maekit.data.images.geometry import Size
+from maekit.models.spec import Model, load_strictly
+from maekit.objectives.objective import Objective
 
 _MASK = purpose("mask")
 
@@ -23,12 +26,12 @@ def unpatchify(patches: Tensor, patch: Size, size: Size) -> Tensor:
     return squares.permute(0, 5, 1, 3, 2, 4).reshape(-1, 3, *size)
 
 
-def pick(tokens: Tensor, indices: Tensor) -> Tensor:
+def gather(tokens: Tensor, indices: Tensor) -> Tensor:
     """(B, N, D) tokens at (B, K) indices to (B, K, D)."""
     return tokens.gather(1, indices[..., None].expand(-1, -1, tokens.shape[-1]))
 
 
-def put(tokens: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+def scatter(tokens: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     return tokens.scatter(1, indices[..., None].expand_as(values), values)
 
 
@@ -40,20 +43,32 @@ def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
     return mean, (variance + 1e-6).sqrt()
 
 
-class MaskedObjective(nn.Module, ABC):
+class MaskedObjective(Objective):
     """Hides a random part of the patches and predicts their pixels from the rest."""
 
-    network: Any  # the plain timm encoder
+    method: ClassVar[str]  # its name in a model folder
     decoder: nn.Module
     patch: Size
     normalise_targets: bool
 
+    @classmethod
     @abstractmethod
-    def visible_count(self, patch_count: int) -> int: ...
+    def from_spec(cls, model: Model, mask_ratio: float) -> Self:
+        """With a new decoder, of the shape that the model's spec describes."""
 
     @abstractmethod
-    def predict(self, images: Tensor, patches: Tensor, visible: Tensor, wanted: Tensor) -> Tensor:
-        """The (B, wanted, pixels) predictions, from the patches at the `visible` indices alone."""
+    def visible_count(self, patch_count: int) -> int:
+        """How many of an image's patches the encoder sees."""
+
+    @abstractmethod
+    def predict(self, images: Tensor, patches: Tensor, visible: Tensor, hidden: Tensor) -> Tensor:
+        """The (B, hidden, pixels) predictions, from the patches at the `visible` indices alone."""
+
+    def extra_weights(self) -> dict[str, Tensor]:
+        return self.decoder.state_dict()
+
+    def load_decoder(self, weights: dict[str, Tensor]) -> None:
+        load_strictly(self.decoder, weights, "The stored decoder")
 
     def draw_mask(self, batch: Batch, patch_count: int) -> tuple[Tensor, Tensor]:
         """Indices of the visible and of the hidden patches, both in random order."""
@@ -61,8 +76,8 @@ class MaskedObjective(nn.Module, ABC):
         visible = self.visible_count(patch_count)
         return order[:, :visible], order[:, visible:]
 
-    def targets(self, patches: Tensor, wanted: Tensor) -> Tensor:
-        pixels = pick(patches, wanted)
+    def targets(self, patches: Tensor, hidden: Tensor) -> Tensor:
+        pixels = gather(patches, hidden)
         if not self.normalise_targets:
             return pixels
         mean, deviation = patch_statistics(pixels)
@@ -75,8 +90,8 @@ class MaskedObjective(nn.Module, ABC):
         visible, hidden = self.draw_mask(batch, patches.shape[1])
         predicted = self.predict(batch.images, patches, visible, hidden).float()
         if self.normalise_targets:  # the model never learns a patch's brightness and contrast, so borrow the true ones
-            mean, deviation = patch_statistics(pick(patches, hidden))
+            mean, deviation = patch_statistics(gather(patches, hidden))
             predicted = predicted * deviation + mean
         size = (batch.images.shape[2], batch.images.shape[3])
-        masked = put(patches, hidden, torch.full_like(predicted, torch.nan))
-        return unpatchify(masked, self.patch, size), unpatchify(put(patches, hidden, predicted), self.patch, size)
+        masked = scatter(patches, hidden, torch.full_like(predicted, torch.nan))
+        return unpatchify(masked, self.patch, size), unpatchify(scatter(patches, hidden, predicted), self.patch, size)

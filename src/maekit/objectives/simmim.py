@@ -1,7 +1,7 @@
 """SimMIM (Xie et al., 2021): swap hidden patches for a token, run the whole Swin, predict pixels linearly."""
 
 import math
-from typing import Any
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from maekit.common.errors import require
 from maekit.data.batch import Batch
-from maekit.objectives.masking import MaskedObjective, patchify, pick
+from maekit.models.spec import Model
+from maekit.objectives.masking import MaskedObjective, gather, patchify
 
 
 class PixelHead(nn.Module):
@@ -24,11 +25,14 @@ class PixelHead(nn.Module):
 class SimMIM(MaskedObjective):
     """Hides squares as large as one token of the last stage: 32 pixels in the standard Swins."""
 
+    method = "simmim"
     decoder: PixelHead
 
-    def __init__(self, network: Any, mask_ratio: float = 0.6) -> None:
-        super().__init__()
-        self.network, self.mask_ratio, self.normalise_targets = network, mask_ratio, False
+    def __init__(self, model: Model, mask_ratio: float = 0.6) -> None:
+        super().__init__(model)
+        network = self.network
+        self.mask_ratio = mask_ratio
+        self.normalise_targets = False
         self.tokens_per_side = 2 ** (len(network.layers) - 1)  # first-stage tokens along one square
         side = network.patch_embed.patch_size[0] * self.tokens_per_side
         self.patch = (side, side)
@@ -46,6 +50,10 @@ class SimMIM(MaskedObjective):
         )
         self.decoder = PixelHead(network.embed_dim, network.num_features, side * side * 3)
 
+    @classmethod
+    def from_spec(cls, model: Model, mask_ratio: float) -> Self:
+        return cls(model, mask_ratio)
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         patches = patchify(batch.images, self.patch)  # (B, squares, pixels)
         visible, hidden = self.draw_mask(batch, patches.shape[1])
@@ -55,11 +63,11 @@ class SimMIM(MaskedObjective):
     def visible_count(self, patch_count: int) -> int:
         return patch_count - math.ceil(patch_count * self.mask_ratio)
 
-    def predict(self, images: Tensor, patches: Tensor, visible: Tensor, wanted: Tensor) -> Tensor:
+    def predict(self, images: Tensor, patches: Tensor, visible: Tensor, hidden: Tensor) -> Tensor:
         swin = self.network
         tokens = swin.patch_embed(images)  # (B, h, w, D)
         shown = torch.zeros_like(patches[..., 0], dtype=torch.bool).scatter(1, visible, True)
         shown = shown.unflatten(1, (images.shape[2] // self.patch[0], -1))
         shown = shown.repeat_interleave(self.tokens_per_side, 1).repeat_interleave(self.tokens_per_side, 2)
         features = swin.layers(torch.where(shown[..., None], tokens, self.decoder.mask_token))
-        return self.decoder.pred(swin.norm(pick(features.flatten(1, 2), wanted)))
+        return self.decoder.pred(swin.norm(gather(features.flatten(1, 2), hidden)))

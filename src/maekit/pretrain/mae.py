@@ -1,21 +1,20 @@
-"""The `mae` stage: masked-autoencoder pretraining of a ViT."""
+"""The `mae` stage: masked-autoencoder pretraining of a ViT. Its model and loss are in objectives/mae/model.py."""
 
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 
-from maekit.cli.command import Command
-from maekit.common.console import say
 from maekit.common.errors import require
+from maekit.common.settings import flat_fields
 from maekit.models.adapt import resample_positions
-from maekit.models.spec import Model, ModelSpec, Pretraining
+from maekit.models.spec import ModelSpec, Pretraining
 from maekit.objectives.mae.decoders import DecoderConfig
-from maekit.objectives.mae.initialise import start_local
-from maekit.objectives.mae.model import initialise_encoder
-from maekit.objectives.pretrained import masked_model
-from maekit.pretrain.masked import PretrainConfig, open_unlabelled, pretrain, with_decoder_of_init
-from maekit.runtime.devices import start_runtime
-from maekit.training.backbone import starting_model
-from maekit.training.run_folder import RunFolder
+from maekit.objectives.mae.initialise import initialise_encoder, start_local
+from maekit.objectives.mae.model import MaskedAutoencoder
+from maekit.pretrain.masked import MaskedPretraining, PretrainConfig
+from maekit.runtime.devices import Runtime
+from maekit.training.backbone import backbone_spec
+from maekit.training.inputs import Inputs
+from maekit.training.method import Unused
+from maekit.training.stage import Stage
 
 _RECIPES_BY_COUNT = ((20_000, "few_images"), (500_000, "vit_small_fast"))
 
@@ -24,6 +23,8 @@ _RECIPES_BY_COUNT = ((20_000, "few_images"), (500_000, "vit_small_fast"))
 class MaeConfig(PretrainConfig):
     """Pretrain a ViT on unlabelled images as a masked autoencoder."""
 
+    mask_ratio: float = 0.75
+    """The share of each image's patches that is hidden."""
     norm_pix_loss: bool | None = None
     """Predict each patch normalised by its own mean and variance. By default true, or as in --init."""
     predict_ratio: float | None = None
@@ -32,53 +33,76 @@ class MaeConfig(PretrainConfig):
     local_start: bool = False
     """Without --init, start each attention head looking at a neighbouring patch. It helps short runs at 32 px."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.mask_ratio < 1, "--mask_ratio must be between 0 and 1.")
+        require(
+            self.predict_ratio is None or 0 < self.predict_ratio <= self.mask_ratio,
+            "--predict_ratio must be above 0 and at most --mask_ratio.",
+        )
+
     def recipe_for_photos(self, count: int) -> str:
-        return next((recipe for most, recipe in _RECIPES_BY_COUNT if count < most), "vit_base")
+        return next((recipe for limit, recipe in _RECIPES_BY_COUNT if count < limit), "vit_base")
 
 
-def run(config: MaeConfig) -> RunFolder:
-    require(
-        config.predict_ratio is None or 0 < config.predict_ratio <= config.mask_ratio,
-        "--predict_ratio must be above 0 and at most --mask_ratio.",
-    )
-    runtime, sources = start_runtime(config), open_unlabelled(config)
-    start = starting_model(config, partial(_encoder_spec, config))
-    vit, init = start.model.network, start.init
-    if init is None:
-        require(vit.embed_dim % 4 == 0, "The ViT's width must be a multiple of 4, for its position table.")
-        initialise_encoder(vit)
-    elif init.decoder:
-        grids = init.network.patch_embed.grid_size, vit.patch_embed.grid_size
-        start = with_decoder_of_init(start, pos_embed=resample_positions(init.decoder["pos_embed"], *grids))
-    # The paper's decoder attends to all hidden patches, so it gains nothing by predicting fewer.
-    partial_prediction = start.model.spec.decoder_kind == "cross"
-    objective = masked_model(start.model, predict_ratio=config.predict_ratio if partial_prediction else None)
-    if config.local_start and init is None:
-        start_local(objective)
-    elif config.local_start:
-        say("The weights come from --init, so --local_start is left out.")
-    return pretrain("mae", config, runtime, start, sources, objective)
+class Mae(MaskedPretraining):
+    """Builds the masked autoencoder from the settings, and from what --init brings."""
+
+    config: MaeConfig
+
+    def __init__(self, config: MaeConfig, inputs: Inputs, runtime: Runtime) -> None:
+        super().__init__(config, inputs, runtime)
+        self.inherited = self.init.spec.pretraining if self.init and self.init.decoder else None
+        self.decoder = decoder = self._decoder_config()
+        normalise = config.norm_pix_loss
+        if normalise is None:
+            normalise = self.inherited["norm_pix_loss"] if self.inherited else True
+
+        pretraining = Pretraining(
+            method=MaskedAutoencoder.method,
+            decoder=asdict(decoder),
+            mask_ratio=config.mask_ratio,
+            norm_pix_loss=normalise,
+        )
+        model = self.starting_model(self._encoder_spec(pretraining))
+        if self.init is None:
+            initialise_encoder(model.network)
+        predict_ratio = config.predict_ratio if decoder.kind == "cross" else None
+        self.objective = MaskedAutoencoder(model, decoder, config.mask_ratio, normalise, predict_ratio)
+
+        if self.init:
+            weights = dict(self.init.decoder)
+            if weights:
+                grids = self.init.network.patch_embed.grid_size, self.objective.grid
+                weights["pos_embed"] = resample_positions(weights["pos_embed"], *grids)
+            self.start_decoder(weights)
+        elif config.local_start:
+            start_local(self.objective)
+
+    def unused_settings(self) -> Unused:
+        if self.decoder.kind == "self":
+            yield "predict_ratio", "the paper's decoder attends to all hidden patches, so it predicts them all"
+            yield "decoder.hog", "the paper's decoder predicts only pixels"
+        if self.init:
+            yield "local_start", "the weights come from --init"
+        if self.inherited:
+            for name, _ in flat_fields(DecoderConfig, "decoder."):
+                yield name, "the decoder comes from --init"
+
+    def _decoder_config(self) -> DecoderConfig:
+        if self.inherited:
+            return DecoderConfig(**self.inherited["decoder"])
+        # With pixels alone, the paper's decoder can be exported to transformers.
+        return self.config.decoder if self.config.decoder.kind == "cross" else replace(self.config.decoder, hog=0.0)
+
+    def _encoder_spec(self, pretraining: Pretraining) -> ModelSpec:
+        spec = backbone_spec(self.config, self.init)
+        require(not spec.is_swin, "MAE drops patches, which a Swin cannot. Use `maekit simmim` (pretrain/simmim.py).")
+        require(spec.is_plain_vit, f"MAE needs a plain ViT, such as vit_base_patch16_224, not {spec.architecture}.")
+        return replace(spec, args=spec.args_without_pooling, classes=(), multi_label=False, pretraining=pretraining)
 
 
-def _encoder_spec(config: MaeConfig, spec: ModelSpec, init: Model | None) -> ModelSpec:
-    require(not spec.is_swin, "MAE drops patches, which a Swin cannot do. Use `maekit simmim` (pretrain/simmim.py).")
-    require(spec.is_plain_vit, f"MAE needs a plain ViT, such as vit_base_patch16_224, not {spec.architecture}.")
-    inherited = init.spec.pretraining if init and init.decoder else None
-    normalised = inherited["norm_pix_loss"] if inherited else True
-    decoder = config.decoder
-    if decoder.kind == "self" and decoder.hog:
-        say("The paper's decoder predicts only pixels, as in transformers, so --decoder.hog is left out.")
-        decoder = replace(decoder, hog=0.0)
-    settings = Pretraining(
-        method="mae",
-        decoder=inherited["decoder"] if inherited else asdict(decoder),
-        mask_ratio=config.mask_ratio,
-        norm_pix_loss=normalised if config.norm_pix_loss is None else config.norm_pix_loss,
-    )
-    return replace(spec, args=spec.args_without_pooling, classes=(), multi_label=False, pretraining=settings)
-
-
-mae = Command("mae", MaeConfig, run)
+mae = Stage("mae", MaeConfig, Mae)
 
 if __name__ == "__main__":
     mae.main()

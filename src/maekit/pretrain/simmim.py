@@ -1,16 +1,15 @@
-"""The `simmim` stage: masked pretraining of a Swin."""
+"""The `simmim` stage: masked pretraining of a Swin. Its model and loss are in objectives/simmim.py."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
-from maekit.cli.command import Command
 from maekit.common.errors import require
-from maekit.models.spec import Model, ModelSpec
-from maekit.objectives.pretrained import masked_model
-from maekit.pretrain.masked import PretrainConfig, open_unlabelled, pretrain, with_decoder_of_init
-from maekit.runtime.devices import start_runtime
-from maekit.training.backbone import starting_model
-from maekit.training.run_folder import RunFolder
+from maekit.models.spec import Pretraining
+from maekit.objectives.simmim import SimMIM
+from maekit.pretrain.masked import MaskedPretraining, PretrainConfig
+from maekit.runtime.devices import Runtime
+from maekit.training.backbone import backbone_spec
+from maekit.training.inputs import Inputs
+from maekit.training.stage import Stage
 
 _FEW_IMAGES = 100_000
 
@@ -22,26 +21,29 @@ class SimMIMConfig(PretrainConfig):
     mask_ratio: float = 0.6
     """The share of each image that is hidden."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.mask_ratio < 1, "--mask_ratio must be between 0 and 1.")
+
     def recipe_for_photos(self, count: int) -> str:
         return "few_images" if count < _FEW_IMAGES else "swin_tiny"
 
 
-def run(config: SimMIMConfig) -> RunFolder:
-    runtime, sources = start_runtime(config), open_unlabelled(config)
-    start = starting_model(config, partial(_encoder_spec, config))
-    if start.init and start.init.decoder:
-        start = with_decoder_of_init(start)
-    return pretrain("simmim", config, runtime, start, sources, masked_model(start.model))
+class SimMIMPretraining(MaskedPretraining):
+    """Builds a Swin with SimMIM's linear decoder."""
+
+    def __init__(self, config: SimMIMConfig, inputs: Inputs, runtime: Runtime) -> None:
+        super().__init__(config, inputs, runtime)
+        spec = backbone_spec(config, self.init)
+        require(spec.is_swin, f"SimMIM needs a Swin, not {spec.architecture}. For a ViT, use `maekit mae`.")
+        pretraining = Pretraining(method=SimMIM.method, mask_ratio=config.mask_ratio)
+        model = self.starting_model(replace(spec, classes=(), multi_label=False, pretraining=pretraining))
+        self.objective = SimMIM(model, config.mask_ratio)
+        if self.init:
+            self.start_decoder(self.init.decoder)
 
 
-def _encoder_spec(config: SimMIMConfig, spec: ModelSpec, _: Model | None) -> ModelSpec:
-    require(spec.is_swin, f"SimMIM needs a Swin, not {spec.architecture}. For a ViT, use `maekit mae`.")
-    return replace(
-        spec, classes=(), multi_label=False, pretraining={"method": "simmim", "mask_ratio": config.mask_ratio}
-    )
-
-
-simmim = Command("simmim", SimMIMConfig, run)
+simmim = Stage("simmim", SimMIMConfig, SimMIMPretraining)
 
 if __name__ == "__main__":
     simmim.main()

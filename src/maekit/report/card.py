@@ -6,20 +6,10 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from maekit import COMMANDS
+from maekit.inference.metrics import MEASURES
 from maekit.models.spec import Model
 
-_METRICS = {
-    "top1": ("accuracy", "Top-1 accuracy"),
-    "top5": ("top_5_accuracy", "Top-5 accuracy"),
-    "balanced_accuracy": ("balanced_accuracy", "Balanced accuracy"),
-    "mean_average_precision": ("mean_average_precision", "Mean average precision"),
-}
-_STAGES = {
-    "mae": "MAE pretraining",
-    "simmim": "SimMIM pretraining",
-    "classify": "Classification",
-    "distill": "Distillation",
-}
 _CLASSES_LISTED = 100
 
 
@@ -31,7 +21,7 @@ def as_markdown_text(value: object) -> str:
 def render_card(model: Model, repository: str, license_name: str | None, has_curves: bool) -> str:
     spec = model.spec
     last = spec.lineage[-1] if spec.lineage else {}
-    results = {_METRICS[name]: round(value, 2) for name, value in last.get("results", {}).items() if name in _METRICS}
+    results = {MEASURES[name]: round(value, 2) for name, value in last.get("results", {}).items() if name in MEASURES}
     task = "image-classification" if spec.classes else "image-feature-extraction"
     metadata: dict[str, Any] = {
         "library_name": "timm",
@@ -60,7 +50,7 @@ def render_card(model: Model, repository: str, license_name: str | None, has_cur
         spec=spec,
         millions=model.parameter_count / 1e6,
         results=results,
-        stages=_STAGES,
+        stages={name: summary for name, (_, summary) in COMMANDS.items()},
         classes_listed=_CLASSES_LISTED,
         license=license_name,
         has_curves=has_curves,

@@ -1,17 +1,29 @@
-"""What a finished model has to show in its report."""
+"""Figures that need a model: reconstructions, attention maps and the worst mistakes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from PIL import Image
 
+from maekit.common.errors import abridged, require
 from maekit.data.sources.source import Source
 from maekit.inference.metrics import Metrics
 from maekit.inference.predictor import Predictor
+from maekit.objectives.masking import MaskedObjective
 from maekit.report.attention import attention_maps
 from maekit.report.page import Report
 from maekit.report.pictures import side_by_side, spotlight, to_picture
 
 _ATTENTION_MAPS = 12
+
+
+def reconstructions(
+    objective: MaskedObjective, predictor: Predictor, source: Source, count: int, seed: int
+) -> Image.Image:
+    batch = predictor.pick(source, source.spread(count))
+    require(len(batch), f"None of the chosen images can be read: {abridged(batch.unreadable.items(), 2)}.")
+    masked, rebuilt = objective.eval().reconstruct(replace(batch, seeds=batch.seeds + seed * source.count))
+    return side_by_side([predictor.normaliser.undo(images) for images in (batch.images, masked, rebuilt)])
 
 
 def attention_picture(predictor: Predictor, source: Source) -> Mapping[str, Image.Image]:
@@ -22,7 +34,7 @@ def attention_picture(predictor: Predictor, source: Source) -> Mapping[str, Imag
     return {found[0]: side_by_side([pixels, spotlight(pixels, found[1])])}
 
 
-def classifier_findings(predictor: Predictor, source: Source, metrics: Metrics | None) -> Report:
+def classifier_report(predictor: Predictor, source: Source, metrics: Metrics | None) -> Report:
     pictures = attention_picture(predictor, source)
     if metrics is None:
         return Report(pictures=pictures)

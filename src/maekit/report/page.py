@@ -4,12 +4,12 @@ import base64
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from maekit.inference.metrics import ClassMetrics, Mistake
 from maekit.report.plots import Records, confusion_picture, curves, thinned
 
 _LARGEST_TABLE = 20  # classes; a larger confusion matrix becomes a picture
@@ -18,32 +18,32 @@ _CONFUSIONS_LISTED = 15
 
 @dataclass(frozen=True)
 class Report:
-    """What a stage has to show beyond its curves."""
+    """What a method has to show beyond its curves."""
 
     results: Mapping[str, float] = field(default_factory=dict)
     tables: Mapping[str, Sequence[Sequence[str]]] = field(default_factory=dict)  # by title; the first row is the header
     pictures: Mapping[str, Image.Image] = field(default_factory=dict)  # by title
-    per_class: Sequence[Any] = ()  # each with a name, count, precision and recall
+    per_class: Sequence[ClassMetrics] = ()
     confusion: Sequence[Sequence[int]] | None = None
-    mistakes: Sequence[tuple[Image.Image, str, Any]] = ()  # a picture, its path, and its label, prediction and score
+    mistakes: Sequence[tuple[Image.Image, str, Mistake]] = ()  # each with its picture and path
 
 
 def render(
-    title: str, summary: Mapping[str, str], records: Records, findings: Report, unreadable: Mapping[str, str]
+    title: str, summary: Mapping[str, str], records: Records, report: Report, unreadable: Mapping[str, str]
 ) -> str:
     environment = Environment(loader=PackageLoader("maekit.report", "."), autoescape=True, undefined=StrictUndefined)
     environment.filters["embedded"] = _embedded
-    matrix = np.array(findings.confusion or [[0]])
+    matrix = np.array(report.confusion or [[0]])
     errors = matrix - np.diag(matrix.diagonal())
     commonest = zip(*np.unravel_index(np.argsort(-errors, axis=None)[:_CONFUSIONS_LISTED], errors.shape), strict=True)
     return environment.get_template("report.html.jinja").render(
         title=title,
         summary=summary,
         curves=curves(thinned(records)),
-        findings=findings,
+        report=report,
         confusion_picture=confusion_picture(matrix) if len(matrix) > _LARGEST_TABLE else None,
         confusions=[(row, column, errors[row, column]) for row, column in commonest if errors[row, column]],
-        classes=sorted((row for row in findings.per_class if row.count), key=lambda row: row.recall),
+        classes=sorted((row for row in report.per_class if row.count), key=lambda row: row.recall or 0),
         unreadable=list(unreadable.items()),
     )
 

@@ -7,20 +7,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from maekit.inference.metrics import MEASURES
+
 Records = Sequence[dict[str, Any]]
 
-_PANELS = {
-    "Loss": ("loss", "val_loss", "label_loss", "teacher_loss", "pixel_loss", "hog_loss"),
-    "Validation, %": ("top1", "top5", "mean_average_precision"),
-    "Learning rate": ("lr",),
-    "Images per second": ("images_per_s",),
-}
-_MOST_POINTS = 500
+_MAX_POINTS = 500
 
 
 def thinned(records: Records) -> list[dict[str, Any]]:
     """Few enough points to draw and to publish, with every validation among them."""
-    stride = len(records) // _MOST_POINTS + 1
+    stride = len(records) // _MAX_POINTS + 1
     return [
         record for n, record in enumerate(records, 1) if n % stride == 0 or "val_loss" in record or n == len(records)
     ]
@@ -29,9 +25,15 @@ def thinned(records: Records) -> list[dict[str, Any]]:
 def curves(records: Records) -> Image.Image:
     from matplotlib.figure import Figure  # slow to import
 
+    logged = dict.fromkeys(name for record in records for name in record)
+    panels = {
+        "Loss": [name for name in logged if name.endswith("loss")],
+        "Validation, %": list(MEASURES),
+        "Learning rate": ["lr"],
+        "Images per second": ["images_per_s"],
+    }
     lines = {
-        title: {name: points for name in names if (points := _points(records, name))}
-        for title, names in _PANELS.items()
+        title: {name: points for name in names if (points := _points(records, name))} for title, names in panels.items()
     }
     lines = {title: found for title, found in lines.items() if found}
     figure = Figure(figsize=(3.4 * len(lines), 2.7))

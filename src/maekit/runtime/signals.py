@@ -10,12 +10,17 @@ import torch
 import torch.distributed as distributed
 
 from maekit.common.errors import STOP_SIGNALS
-from maekit.runtime.devices import Runtime, under_launcher
+from maekit.runtime.devices import Runtime
+from maekit.runtime.processes import under_launcher
 
 
 class SaveSignals:
+    """Catches the stop signals and keeps the checkpoint timer, for all processes together."""
+
     def __init__(self, runtime: Runtime, save_seconds: float) -> None:
-        self._signal, self._save_seconds, self._last_save = 0, save_seconds, time.monotonic()
+        self._signal = 0
+        self._save_seconds = save_seconds
+        self._last_save = time.monotonic()
         self._launcher = os.getppid() if under_launcher() else None
         # A group on the hosts, so that agreeing never waits for a GPU.
         self._group: Any = distributed.new_group(backend="gloo") if runtime.world_size > 1 else None
@@ -24,7 +29,7 @@ class SaveSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+            self._handlers = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
@@ -43,12 +48,13 @@ class SaveSignals:
         if self._group is None:
             return self._signal, due
         # Each vote is read one step later, by when it has long arrived.
-        previous, flags = self._vote, torch.tensor([self._signal, due and distributed.get_rank() == 0])
+        previous = self._vote
+        flags = torch.tensor([self._signal, due and distributed.get_rank() == 0])
         self._vote = distributed.all_reduce(flags, distributed.ReduceOp.MAX, self._group, async_op=True), flags
         if previous is None:
             return 0, False
         previous[0].wait()
         return int(previous[1][0]), bool(previous[1][1])
 
-    def _note(self, number: int, _: object) -> None:
+    def _receive(self, number: int, _: object) -> None:
         self._signal = self._signal or number

@@ -1,40 +1,24 @@
 """What makes a run the run that it is, and what it writes down about its settings."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict
+from operator import attrgetter
 from typing import Any
 
 import yaml
 
+from maekit.common.settings import EXECUTION, LOCATION, Settings, flat_fields, names_of
 from maekit.data.shards.location import without_secrets
-from maekit.training.backbone import weights_checksum
+from maekit.data.sources.source import Source
+from maekit.models.checkpoint import weights_checksum
 from maekit.training.config import TrainConfig
-from maekit.training.method import Plan
-
-# These say how a run is carried out, and may change when it is resumed.
-_FREE_TO_CHANGE = {
-    *("config", "out", "precision", "workers", "threads", "device_batch_size", "activation_checkpointing", "compile"),
-    *("log_every", "save_every", "save_minutes", "keep_checkpoints", "tracker", "max_unreadable", "source.cache_gb"),
-    *("gpu.nvjpeg", "gpu.copy_stream", "gpu.graphs"),
-}
-# These are compared by content, so data and weights may move.
-_LOCATIONS = {"data", "val", "init", "teacher", "unlabeled", "source.class_names", "cache.folder"}
+from maekit.training.method import Method
 
 
-def flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        is_group = isinstance(value, dict) and name != "backbone_args"
-        flat |= {f"{name}.{key}": inner for key, inner in value.items()} if is_group else {name: value}
-    return flat
-
-
-def shareable_settings(config: TrainConfig) -> dict[str, Any]:
+def deciding_settings(config: TrainConfig) -> Settings:
     """The settings that decide the result. None of them is a path."""
-    return {
-        name: value for name, value in flattened(asdict(config)).items() if name not in _FREE_TO_CHANGE | _LOCATIONS
-    }
+    free = {*names_of(config, EXECUTION), *names_of(config, LOCATION)}
+    return {name: attrgetter(name)(config) for name, _ in flat_fields(config) if name not in free}
 
 
 def settings_yaml(config: TrainConfig) -> str:
@@ -44,13 +28,16 @@ def settings_yaml(config: TrainConfig) -> str:
     return yaml.safe_dump(safe, sort_keys=False, allow_unicode=True)
 
 
-def run_identity(config: TrainConfig, plan: Plan) -> dict[str, Any]:
-    init = plan.start.init
+def run_identity(stage: str, method: Method) -> dict[str, Any]:
     return {
-        "stage": plan.stage,
-        "the data": "+".join(f"{s.source.count} images ({s.source.fingerprint[:12]})" for s in plan.samplers),
-        "the validation data": plan.val and f"{plan.val.count} images ({plan.val.fingerprint[:12]})",
-        "the starting weights": init and weights_checksum(init.network),
-        **plan.identity,
-        **shareable_settings(config),
+        "stage": stage,
+        "the data": "+".join(_described(sampler.source) for sampler in method.samplers),
+        "the validation data": method.val and _described(method.val),
+        "the starting weights": method.init and weights_checksum(method.init.network),
+        **method.identity(),
+        **deciding_settings(method.config),
     }
+
+
+def _described(source: Source) -> str:
+    return f"{source.count} images ({source.fingerprint[:12]})"

@@ -4,20 +4,19 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate.utils import reduce
 from torch import Tensor
-
-from maekit.data.batch import Batch
-from maekit.runtime.devices import Runtime
 
 
 class Meter:
-    def __init__(self, runtime: Runtime, batch_size: int, seconds_before: float) -> None:
-        self.runtime, self.batch_size = runtime, batch_size
-        self.unreadable: dict[str, str] = {}
+    def __init__(self, batch_size: int, seconds_before: float = 0.0) -> None:
+        self.batch_size = batch_size
         self._started = time.perf_counter() - seconds_before
+        self._this_step: dict[str, Any] = defaultdict(float)
         self._reset()
 
     @property
@@ -25,24 +24,30 @@ class Meter:
         """Spent on the whole run so far, over all its restarts."""
         return time.perf_counter() - self._started
 
-    def wait_for(self, batches: Iterator[Batch]) -> Batch:
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
         started = time.perf_counter()
-        batch = next(batches)
+        yield
         self._waited += time.perf_counter() - started
-        self.unreadable |= batch.unreadable
-        return batch
 
-    def add_step(self, values: dict[str, Tensor], applied: Tensor) -> None:
+    def add_microbatch(self, losses: dict[str, Tensor], weight: float) -> None:
+        for name, loss in losses.items():
+            self._this_step[name] += loss.detach() * weight
+
+    def end_step(self, grad_norm: Tensor) -> None:
         """Skipped steps are counted, and left out of the means."""
-        for name, value in values.items():
+        applied = grad_norm.isfinite()
+        for name, value in (self._this_step | {"grad_norm": grad_norm}).items():
             self._sums[name] += torch.where(applied, value, 0)
         self._sums["applied"] += applied
         self._steps += 1
+        self._this_step.clear()
 
     def read(self) -> dict[str, Any]:
         """Means over all processes since the last reading. This waits for the device."""
-        totals = self.runtime.accelerator.reduce(torch.stack(list(self._sums.values())), "mean").tolist()
-        sums, elapsed = dict(zip(self._sums, totals, strict=True)), time.perf_counter() - self._since
+        totals = reduce(torch.stack(list(self._sums.values())), "mean").tolist()
+        elapsed = time.perf_counter() - self._since
+        sums = dict(zip(self._sums, totals, strict=True))
         applied = round(sums.pop("applied"))
         record = {name: total / applied if applied and math.isfinite(total) else None for name, total in sums.items()}
         record |= {
@@ -57,4 +62,6 @@ class Meter:
 
     def _reset(self) -> None:
         self._sums: dict[str, Any] = defaultdict(float)
-        self._steps, self._waited, self._since = 0, 0.0, time.perf_counter()
+        self._steps = 0
+        self._waited = 0.0
+        self._since = time.perf_counter()

@@ -1,43 +1,100 @@
-"""What a stage hands to `fit`."""
+"""What is particular to one training stage. docs/architecture.md shows how to add one."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
-from maekit.common.console import say
+from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
 from maekit.data.batch import Batch
 from maekit.data.loading.sampler import Sampler
 from maekit.data.sources.source import Source
+from maekit.models.adapt import transfer
+from maekit.models.spec import Model, ModelSpec
+from maekit.objectives.objective import Objective
 from maekit.report.page import Report
-from maekit.training.backbone import StartingModel
+from maekit.runtime.devices import Runtime
+from maekit.training.backbone import new_model
 from maekit.training.config import TrainConfig
+from maekit.training.inputs import Inputs
 from maekit.training.run_folder import RunFolder
-from maekit.training.trainer import Validation
+from maekit.training.state import TrainState
+
+Unused = Iterator[tuple[str, str]]  # a setting's dotted name, and why it cannot act
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """What is particular to one stage."""
-
-    stage: str
-    start: StartingModel
-    objective: Any
-    samplers: Sequence[Sampler]
-    prepare: Callable[[Batch], Batch]
-    conclude: Callable[[RunFolder], Report]  # called on every process, with the final weights in place
-    val: Source | None = None
-    validate: Callable[[nn.Module], Validation] | None = None
-    steps_per_epoch: float | None = None  # by default, one pass over the first sampler
-    replayed_steps: int | None = None
-    identity: Mapping[str, str] = field(default_factory=dict)
-    summary: Mapping[str, str] = field(default_factory=dict)
-    lineage: Mapping[str, Any] = field(default_factory=dict)
+@dataclass(frozen=True)
+class Validation:
+    metrics: dict[str, float]  # the first is shown beside the progress bar
+    score: tuple[float, ...] | None  # the weights with the highest are kept; without it, the last
 
 
-def fitted_batch_size(config: TrainConfig, images: int) -> int:
-    """No larger than the data, so that an epoch is at least one step."""
-    if config.batch_size > images:
-        say(f"The batch of {config.batch_size} is cut to the {images} images that there are.")
-    return min(config.batch_size, images)
+class Method:
+    """A subclass's `__init__` opens its data, and sets `objective` and `samplers`. The rest is optional."""
+
+    objective: Objective
+    samplers: list[Sampler]  # which images make up a batch; an epoch is one pass over the last
+    val: Source | None = None  # if there is one, `validate` is called
+    augment = AugmentConfig()
+    replayed_steps: int | None = None  # if set, only this many different batches are made
+
+    def __init__(self, config: TrainConfig, inputs: Inputs, runtime: Runtime) -> None:
+        self.config = config
+        self.inputs = inputs
+        self.runtime = runtime
+        self.init_notes: list[str] = []  # what is new or adapted in the weights of --init
+
+    @cached_property
+    def init(self) -> Model | None:
+        return None if self.config.init is None else self.inputs.model(self.config.init)
+
+    @property
+    def model(self) -> Model:
+        return Model(self.objective.spec, self.objective.network, self.objective.extra_weights())
+
+    @cached_property
+    def augmenter(self) -> Augmenter:
+        spec = self.objective.spec
+        return Augmenter(self.augment, Normaliser(spec.mean, spec.std, self.runtime.device))
+
+    def starting_model(self, spec: ModelSpec, *, keep_head: bool = True) -> Model:
+        """Seeded random weights, replaced by those of --init wherever it has them."""
+        model = new_model(spec, self.config)
+        if self.init:
+            self.init_notes = transfer(self.init, model, str(self.config.init), keep_head=keep_head)
+        return model
+
+    def sampler(self, source: Source, class_ids: Mapping[str, int] | None = None, repeats: int = 1) -> Sampler:
+        """Whole batches from one source. They are no larger than it, so that an epoch is at least one step."""
+        rows = min(self.config.batch_size, source.count)
+        return Sampler(source, rows, self.config.seed, class_ids, repeats, self.config.source.open_shards)
+
+    def prepare(self, batch: Batch, state: TrainState) -> Batch:
+        """On the device, from uint8 pixels to what the objective takes. `state` has the step and the EMA network."""
+        return self.augmenter(batch)
+
+    def validate(self, network: nn.Module) -> Validation:
+        """Called on every process, with the weights that would be saved."""
+        raise NotImplementedError
+
+    def report(self, folder: RunFolder) -> Report:
+        """What to show beside the curves. Called on every process, with the final weights in place."""
+        return Report()
+
+    def unused_settings(self) -> Unused:
+        """This method's own settings that cannot act in this run."""
+        yield from ()
+
+    def summary(self) -> dict[str, str]:
+        """Further lines for the start of the run and the report."""
+        return {}
+
+    def identity(self) -> dict[str, str]:
+        """Checksums of further inputs, which must be the same for a run to resume."""
+        return {}
+
+    def lineage(self) -> dict[str, Any]:
+        """Further facts for the model folder and its card. They must hold no local path."""
+        return {}

@@ -1,7 +1,6 @@
-"""Splitting the global batch among processes, and each share into parts that fit in memory."""
+"""Splitting the global batch among processes, and each share into microbatches that fit in memory."""
 
 import math
-from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from maekit.common.errors import MaekitError, first_line, require
 from maekit.data.batch import Batch
+from maekit.objectives.objective import Objective
 from maekit.runtime.devices import Runtime
 
 _BYTES_PER_PARAMETER = 28  # weights, their low-precision copy, gradients, two moments, an average and scratch space
@@ -21,31 +21,32 @@ _WORKING_COPIES = 8
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def split_batch(batch_size: int, rank: int, world_size: int, most: int) -> list[slice]:
-    """This process's rows of the global batch, in parts of about `most` rows at the most.
+def split_batch(batch_size: int, rank: int, world_size: int, limit: int) -> list[slice]:
+    """This process's rows of the global batch, in microbatches of about `limit` rows at the most.
 
-    Parts start on even rows where they can, so that the pairs that mixup blends stay together.
+    They start on even rows where they can, so that the pairs that mixup blends stay together.
     """
     require(
         batch_size >= world_size,
         f"A batch of {batch_size} cannot be shared among {world_size} processes. Raise --batch_size, or use fewer.",
     )
-    unit = 2 if keeps_pairs(batch_size, world_size, most) else 1
+    unit = 2 if keeps_pairs(batch_size, world_size, limit) else 1
     units = batch_size // unit
     first, last = units * rank // world_size, units * (rank + 1) // world_size
-    parts = math.ceil((last - first) / (most // unit))
-    bounds = [unit * (first + (last - first) * part // parts) for part in range(parts + 1)]
+    count = math.ceil((last - first) / (limit // unit))
+    bounds = [unit * (first + (last - first) * index // count) for index in range(count + 1)]
     if rank == world_size - 1:
         bounds[-1] = batch_size
     return [slice(start, stop) for start, stop in pairwise(bounds)]
 
 
-def keeps_pairs(batch_size: int, world_size: int, most: int | None) -> bool:
-    return batch_size >= 2 * world_size and most != 1
+def keeps_pairs(batch_size: int, world_size: int, limit: int | None) -> bool:
+    return batch_size >= 2 * world_size and limit != 1
 
 
-def largest_microbatch(objective: nn.Module, blank: Callable[[int], Batch], runtime: Runtime) -> int:
+def largest_microbatch(objective: Objective, runtime: Runtime) -> int:
     """How many images fit on the device at once. It goes by total memory, so a resumed run gets the same answer."""
+    blank = objective.example_batch
     buffers = [buffer.clone() for buffer in objective.buffers()]
     try:
         per_image = (_saved_bytes(objective, blank(4), runtime) - _saved_bytes(objective, blank(2), runtime)) / 2

@@ -1,42 +1,55 @@
-"""The lines that describe a run, at its start and in its report."""
+"""The lines that describe a run, at its start and in its report. They are read from what was built."""
 
-from collections.abc import Sequence
-
-from maekit.data.batch import Size
-from maekit.runtime.devices import Runtime
-from maekit.training.config import TrainConfig
-from maekit.training.method import Plan
-from maekit.training.optim.optimiser import Schedule
+from maekit.training.trainer import Trainer
 
 
-def summarise(
-    config: TrainConfig,
-    runtime: Runtime,
-    plan: Plan,
-    schedule: Schedule,
-    early_sizes: Sequence[tuple[int, Size]],
-    parts: list[slice],
-    compiled: bool,
-) -> dict[str, str]:
-    model, spec = plan.start.model, plan.start.model.spec
-    classes = f"{len(spec.classes):,}{', multi-label' if spec.multi_label else ''}" if spec.classes else ""
-    overrides = ", ".join(f"{name} {value}" for name, value in spec.args.items())
-    size_ends = {size: end for end, size in early_sizes} | {spec.image_size: schedule.steps} if early_sizes else {}
-    repeats = plan.samplers[0].repeats
+def summarise(trainer: Trainer) -> dict[str, str]:
+    method, runtime = trainer.method, trainer.runtime
+    spec = method.objective.spec
     lines = {
-        "data": "; ".join(f"{s.source.name}, {s.source.count:,} images" for s in plan.samplers),
-        "classes": classes,
-        "validation": plan.val and f"{plan.val.name}, {plan.val.count:,} images",
-        "model": f"{spec.architecture}{f' ({overrides})' if overrides else ''}, "
-        f"{model.parameter_count / 1e6:.1f} M parameters, {spec.image_size[0]} x {spec.image_size[1]} px",
-        "init": config.init and "; ".join([config.init, *plan.start.notes]),
-        **plan.summary,
+        "data": "; ".join(f"{each.source.name}, {each.source.count:,} images" for each in method.samplers),
+        "classes": spec.classes and f"{len(spec.classes):,}{', multi-label' if spec.multi_label else ''}",
+        "validation": method.val and f"{method.val.name}, {method.val.count:,} images",
+        "model": _model(trainer),
+        "init": method.config.init and "; ".join([method.config.init, *method.init_notes]),
+        **method.summary(),
         "devices": runtime.describe(),
-        "batch": f"{schedule.batch_size}, as {len(parts)} x {parts[0].stop - parts[0].start} on each device"
-        + (f", with {repeats} views of each image" if repeats > 1 else ""),
-        "schedule": f"{schedule.steps:,} steps ({schedule.steps / schedule.steps_per_epoch:.4g} epochs), "
-        f"{config.optim.name}, peak learning rate {schedule.peak:.3g}",
-        "sizes": "; ".join(f"{height} x {width} px to step {end:,}" for (height, width), end in size_ends.items()),
-        "precision": f"{runtime.precision}, compiled" if compiled else runtime.precision,
+        "batch": _batch(trainer),
+        "schedule": _schedule(trainer),
+        "sizes": _sizes(trainer),
+        "precision": f"{runtime.precision}, compiled" if trainer.placement.compiled else runtime.precision,
     }
     return {name: text for name, text in lines.items() if text}
+
+
+def _model(trainer: Trainer) -> str:
+    model = trainer.method.model
+    overrides = ", ".join(f"{name} {value}" for name, value in model.spec.args.items())
+    name = f"{model.spec.architecture} ({overrides})" if overrides else model.spec.architecture
+    height, width = model.spec.image_size
+    return f"{name}, {model.parameter_count / 1e6:.1f} M parameters, {height} x {width} px"
+
+
+def _batch(trainer: Trainer) -> str:
+    microbatches = trainer.placement.microbatches
+    rows = microbatches[0].stop - microbatches[0].start
+    text = f"{trainer.schedule.batch_size}, as {len(microbatches)} x {rows} on each device"
+    repeats = trainer.method.samplers[0].repeats
+    return f"{text}, with {repeats} views of each image" if repeats > 1 else text
+
+
+def _schedule(trainer: Trainer) -> str:
+    schedule = trainer.schedule
+    return (
+        f"{schedule.steps:,} steps ({schedule.steps / schedule.steps_per_epoch:.4g} epochs), "
+        f"{' and '.join(trainer.state.optimiser.names)}, "
+        f"peak learning rate {schedule.peak:.3g} after {schedule.warmup_steps:,} steps"
+    )
+
+
+def _sizes(trainer: Trainer) -> str:
+    loader = trainer.loader
+    if not loader.early_sizes:
+        return ""
+    ends = {size: end for end, size in loader.early_sizes} | {loader.size: trainer.schedule.steps}
+    return "; ".join(f"{height} x {width} px to step {end:,}" for (height, width), end in ends.items())

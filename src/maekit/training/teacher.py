@@ -10,25 +10,28 @@ from maekit.common.errors import abridged, require
 from maekit.data.augment.augmenter import Normaliser
 from maekit.data.sources.labels import match_classes
 from maekit.inference.predictor import Predictor
+from maekit.models.checkpoint import weights_checksum
 from maekit.models.spec import Model
 from maekit.runtime.devices import Runtime
-from maekit.training.backbone import weights_checksum
 
 
 class Teacher:
+    """A classifier that scores the student's views."""
+
     def __init__(self, model: Model, classes: Sequence[str], student_input: Normaliser, runtime: Runtime) -> None:
-        self.predictor, self.student_input = Predictor(model, runtime), student_input
+        self.predictor = Predictor(model, runtime)
+        self.student_input = student_input
         self.checksum = weights_checksum(model.network)
         self.order = torch.tensor(aligned_classes(model, classes), device=runtime.device)
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits in the student's class order, for the student's view at the teacher's size and normalisation."""
-        pixels, size = self.student_input.undo(images), self.predictor.model.spec.image_size
+        size = self.predictor.model.spec.image_size
         logits = []
-        for part in pixels.split(self.predictor.batch_size):
-            if part.shape[2:] != size:
-                part = F.interpolate(part, size, mode="bilinear", antialias=part.shape[2] > size[0])
-            logits.append(self.predictor.logits(self.predictor.normaliser(part)))
+        for pixels in self.student_input.undo(images).split(self.predictor.batch_size):
+            if pixels.shape[2:] != size:
+                pixels = F.interpolate(pixels, size, mode="bilinear", antialias=pixels.shape[2] > size[0])
+            logits.append(self.predictor.logits(self.predictor.normaliser(pixels)))
         return torch.cat(logits)[:, self.order]
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +11,9 @@ from torch import Tensor
 
 from maekit.common.errors import require
 from maekit.common.files import cache_folder, digest
+from maekit.common.settings import LOCATION
 from maekit.data.batch import Batch
-from maekit.data.loading.sampler import Sampler
-from maekit.finetune.supervised import SupervisedConfig
-from maekit.models.spec import ModelSpec
-from maekit.runtime.devices import Runtime
+from maekit.training.method import Method
 from maekit.training.microbatches import keeps_pairs
 from maekit.training.teacher import Teacher
 
@@ -31,8 +29,8 @@ class CacheConfig:
     """How many epochs of different views to make. Later epochs replay them. By default there is no cache."""
     top_k: int = 10
     """How many of the teacher's scores to keep per view. The other classes share what is left."""
-    folder: str | None = None
-    """By default, maekit's cache folder."""
+    folder: str | None = field(default=None, metadata=LOCATION)
+    """Where to keep the cache. By default, in maekit's cache folder."""
 
     def __post_init__(self) -> None:
         require((self.views is None or self.views > 0) and self.top_k > 0, "--cache settings must be positive.")
@@ -90,17 +88,13 @@ class OutputCache:
         return logits[:, -1:].expand(-1, self.class_count).scatter(1, ids, logits[:, :-1])
 
 
-def open_cache(
-    config: SupervisedConfig,
-    cache: CacheConfig,
-    runtime: Runtime,
-    spec: ModelSpec,
-    samplers: list[Sampler],
-    teacher: Teacher,
-) -> OutputCache:
+def open_cache(method: Method, cache: CacheConfig, teacher: Teacher) -> OutputCache:
     """The key holds all that decides the teacher's outputs, and nothing of the student but its input."""
-    require(not config.early_sizes, "--cache.views replays whole views, so it cannot be used with --early_sizes.")
-    batch_size, class_count = sum(sampler.rows for sampler in samplers), len(spec.classes)
+    config, runtime, spec = method.config, method.runtime, method.objective.spec
+    resized = config.early_sizes and spec.takes_any_size
+    require(not resized, "--cache.views replays whole views, so it cannot be used with --early_sizes.")
+    batch_size = sum(sampler.rows for sampler in method.samplers)
+    class_count = len(spec.classes)
     taught = teacher.predictor.model.spec
     key = digest(
         _CACHE_VERSION,
@@ -113,13 +107,9 @@ def open_cache(
             taught.std,
             runtime.precision,
         ],
-        [(s.source.fingerprint, s.source.modified, s.rows, s.order.lanes) for s in samplers],
-        [config.seed, asdict(config.crop), asdict(config.augment), spec.image_size, spec.mean, spec.std],
-        [
-            teacher.order.tolist(),
-            cache.top_k,
-            keeps_pairs(batch_size, runtime.world_size, config.device_batch_size),
-        ],
+        [(s.source.fingerprint, s.source.modified, s.rows, s.order.lanes) for s in method.samplers],
+        [config.seed, asdict(config.crop), asdict(method.augment), spec.image_size, spec.mean, spec.std],
+        [teacher.order.tolist(), cache.top_k, keeps_pairs(batch_size, runtime.world_size, config.device_batch_size)],
     )
     folder = Path(cache.folder).expanduser() if cache.folder else cache_folder("teachers")
     # A multi-label teacher may be sure of any number of classes, so all its scores are kept.

@@ -1,198 +1,189 @@
-"""The one training loop."""
+"""The one training loop. It owns precision, accumulation, the schedule, compilation, logging and checkpoints."""
 
+import json
 import math
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import broadcast
-from torch import nn
 
 from maekit.common.console import Bar, say
-from maekit.common.errors import MaekitError, Stopped, require, require_positive
-from maekit.data.batch import Batch, Batches
+from maekit.common.errors import MaekitError, Stopped, require
+from maekit.data.batch import Batch
+from maekit.data.images.unreadable import Unreadable
 from maekit.models.checkpoint import read_tensors
-from maekit.runtime.cuda import GpuConfig, mover
-from maekit.runtime.devices import DeviceConfig, Runtime
 from maekit.runtime.signals import SaveSignals
 from maekit.training.checkpoints import Checkpoints
+from maekit.training.compilation import compile_blocks
+from maekit.training.gpu import to_device
 from maekit.training.meter import Meter
-from maekit.training.optim.optimiser import OptimConfig, Schedule
+from maekit.training.method import Method
 from maekit.training.run_folder import RunFolder
-from maekit.training.state import Learner
+from maekit.training.setup import make_loader, make_schedule, place_on_device, share_between_processes
+from maekit.training.state import TrainState
+from maekit.training.trackers import Log
 
-_MOST_SKIPPED_IN_A_ROW = 20  # fp16 needs up to 16 to find its loss scale
-
-
-@dataclass(frozen=True, kw_only=True)
-class LoopConfig(DeviceConfig):
-    seed: int = 0
-    optim: OptimConfig = field(default_factory=OptimConfig)
-    ema: float | None = None
-    """The decay of a moving average of the weights, which is then what is validated and saved."""
-    log_every: int | None = None
-    """Steps between lines of metrics.jsonl. By default at most 50."""
-    save_every: int | None = None
-    """Steps between checkpoints."""
-    save_minutes: float = 10.0
-    """Minutes between checkpoints, whatever the steps."""
-    keep_checkpoints: int = 3
-    tracker: Literal["tensorboard", "wandb", "mlflow"] | None = None
-    """Also send the metrics there."""
-    gpu: GpuConfig = field(default_factory=GpuConfig)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "log_every", "save_every", "save_minutes", "keep_checkpoints")
-        require(self.seed >= 0, "--seed cannot be negative.")
-        require(self.ema is None or 0 < self.ema < 1, "--ema must be between 0 and 1, or null for none.")
+_MAX_SKIPPED_IN_A_ROW = 20  # fp16 needs up to 16 to find its loss scale
+_VALIDATIONS = 10
 
 
-@dataclass(frozen=True)
-class Validation:
-    metrics: dict[str, float]
-    merit: tuple[float, ...] | None  # the weights with the greatest are kept; without it, the last
+class Trainer:
+    """Trains any `Method`, from the newest checkpoint in the folder if there is one."""
 
+    def __init__(self, stage: str, method: Method, folder: RunFolder) -> None:
+        self.stage = stage
+        self.method = method
+        self.folder = folder
+        self.config = config = method.config
+        self.runtime = runtime = method.runtime
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    name: str
-    schedule: Schedule
-    parts: Sequence[slice]  # this process's rows of the global batch
-    load: Callable[[range], Batches]  # one batch per step and part
-    prepare: Callable[[Batch], Batch]  # on the device, from uint8 to what the objective takes
-    note_unreadable: Callable[[Mapping[str, str]], None]
-    model_json: str  # lets a checkpoint be opened as a model
-    validate: Callable[[nn.Module], Validation] | None = None
-    validate_every: int = 1
-
-
-class Loop:
-    def __init__(self, job: Job, learner: Learner, config: LoopConfig, runtime: Runtime, folder: RunFolder) -> None:
-        self.job, self.learner, self.config, self.runtime, self.folder = job, learner, config, runtime, folder
+        self.schedule = schedule = make_schedule(method)
+        self.loader = make_loader(method, schedule.steps)
+        self.placement = place_on_device(method, schedule)
+        self.state = TrainState(method.objective, config.optim, runtime, config.ema)
+        if self.placement.compiled:  # after the EMA has copied the network
+            compile_blocks(method.objective, runtime, self.placement.cuda_graphs)
+        self.forward = share_between_processes(method.objective, runtime)
         self.checkpoints = Checkpoints(folder.checkpoints, config.keep_checkpoints)
-        self.best: dict[str, Any] | None = None  # in every checkpoint, so that pruning cannot lose it
-        self.step, self._status = 0, ""
-        self._to_device = mover(runtime.device, config.gpu)
 
-    def run(self) -> None:
-        """Resume if there is a checkpoint, train to the end, and leave the best weights in the objective's network."""
-        job, config, steps = self.job, self.config, self.job.schedule.steps
-        meter = Meter(self.runtime, job.schedule.batch_size, self._resume())
-        log_every = config.log_every or max(1, min(50, steps // 50))
+        self.log_every = config.log_every or max(1, min(50, schedule.steps // 50))
+        usual_gap = math.ceil(max(schedule.steps_per_epoch, schedule.steps / _VALIDATIONS))
+        self.validate_every = config.validate_every or usual_gap
+        self.unreadable = Unreadable(sum(sampler.source.count for sampler in method.samplers), config.max_unreadable)
+        self._newly_unreadable: dict[str, str] = {}
+
+    def train(self, track: Log) -> None:
+        """Train to the end, and leave the weights to keep in the objective's network."""
+        config, runtime, state = self.config, self.runtime, self.state
+        self.track = track
+        self.meter = Meter(self.schedule.batch_size, self._resume())
+        steps = range(state.step, self.schedule.steps)
         with (
-            SaveSignals(self.runtime, config.save_minutes * 60) as requests,
-            closing(job.load(range(self.step, steps))) as batches,
-            Bar(job.name, steps, self.step) as bar,
+            SaveSignals(runtime, config.save_minutes * 60) as signals,
+            closing(self.loader.load(steps, self.placement.microbatches, runtime.workers, runtime.on_gpu)) as batches,
+            Bar(self.stage, steps.stop, steps.start) as self._bar,
         ):
-            while self.step < steps:
-                self._learn(batches, meter)
-                bar.advance()
-                stop, save = requests.poll()
-                last = self.step == steps
-                validate = job.validate is not None and (last or self.step % job.validate_every == 0)
-                if validate or last or self.step % log_every == 0:
-                    self._log(meter, validate)
-                bar.note(self._status, always=validate or last)
-                if stop or save or last or (config.save_every and self.step % config.save_every == 0):
-                    self._save(meter)
-                if stop and not last:
+            for _ in steps:
+                self.train_step(batches)
+                stop_signal, save_is_due = signals.poll()
+                if stop_signal or save_is_due or self._is_due(config.save_every):
+                    self._save()
+                if stop_signal:
                     break
-            self.runtime.on_first(self.checkpoints.wait)
-        if self.step < steps:
-            raise Stopped(
-                f"Stopped by {signal.Signals(stop).name} at step {self.step}. The same command resumes.", stop
-            )
-        kept = self.best["weights"] if self.best else self.learner.network.state_dict()
-        finite = all(tensor.isfinite().all() for tensor in kept.values())
-        require(finite, "The weights are not finite, so no model was saved. Try a lower --optim.lr.")
-        self.learner.objective.network.load_state_dict(kept)
+            runtime.on_first(self.checkpoints.wait)
+        if state.step < steps.stop:
+            cause = signal.Signals(stop_signal).name
+            raise Stopped(f"Stopped by {cause} at step {state.step}. The same command resumes.", stop_signal)
+        state.load_final_weights()
+
+    def train_step(self, batches: Iterator[Batch]) -> None:
+        """One optimiser step. Unless it logs, nothing here waits for the device."""
+        runtime, state, meter = self.runtime, self.state, self.meter
+        self._begin_step()
+        for rows in self.placement.microbatches:
+            with meter.waiting_for_data():
+                batch = next(batches)  # decoded and cropped, still uint8
+            self._newly_unreadable |= batch.unreadable
+            batch = to_device(batch, runtime.device, self.placement.copy_stream)
+            batch = self.method.prepare(batch, state)  # augmented and normalised
+
+            weight = len(batch) * runtime.world_size / self.schedule.batch_size
+            is_last = rows == self.placement.microbatches[-1]  # gradients cross between processes only then
+            with nullcontext() if is_last or runtime.world_size == 1 else self.forward.no_sync():
+                with runtime.autocast():
+                    losses = self.forward(batch)
+                state.optimiser.backward(losses["loss"] * weight)
+            meter.add_microbatch(losses, weight)
+
+        lr = self.schedule(state.step)
+        grad_norm = state.update(lr)
+        meter.end_step(grad_norm)
+        self._bar.advance()
+
+        validate = self.method.val is not None and self._is_due(self.validate_every)
+        if validate or self._is_due(self.log_every):
+            self._log(lr, validate)
+
+    def _begin_step(self) -> None:
+        # Only drop path and dropout use torch's generator. Seeding it anew each step leaves no state to save.
+        seed = np.random.SeedSequence([self.config.seed, self.state.step, self.runtime.rank]).generate_state(1)[0]
+        (torch.cuda.manual_seed if self.runtime.on_gpu else torch.default_generator.manual_seed)(int(seed))
+        if self.placement.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        self.state.begin_step()
+
+    def _is_due(self, every: int | None) -> bool:
+        """Everything is due at the last step."""
+        return self.state.step == self.schedule.steps or (every is not None and self.state.step % every == 0)
+
+    def _log(self, lr: float, validate: bool) -> None:
+        step = self.state.step
+        record: dict[str, Any] = {"step": step, "epoch": round(step / self.schedule.steps_per_epoch, 3), "lr": lr}
+        record |= self.meter.read()
+        for found in self.runtime.gather(self._newly_unreadable):
+            self.unreadable.add(found)
+        self._newly_unreadable = {}
+        self._stop_if_diverged()
+
+        loss = math.nan if record["loss"] is None else record["loss"]
+        status = f"loss {loss:.4f}  {record['images_per_s']:,.1f} images/s  data wait {record['data_wait']:.0%}"
+        if validate:
+            metrics = self._validate()
+            record |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+            status += "  {} {:.2f}".format(*next(iter(metrics.items())))
+        self._bar.note(status, always=validate or step == self.schedule.steps)
+        if self.runtime.rank == 0:
+            self.checkpoints.check()
+            self.folder.record(record)
+            self.track(record)
+
+    def _validate(self) -> dict[str, float]:
+        network = self.state.network
+        # Batch norms' statistics, and whatever was made from them, differ between processes.
+        tensors = network.state_dict().values()
+        broadcast([tensor for tensor in tensors if tensor.is_floating_point() and tensor.is_contiguous()])
+        with torch.compiler.set_stance("force_eager"):  # too little work to repay compiling it
+            result = self.method.validate(network)
+        self.runtime.choose_kernels(self.state.objective.train(), training=True)
+        if result.score:
+            self.state.keep_if_best(result.score)
+        return result.metrics
 
     def _resume(self) -> float:
         """Returns the seconds already spent."""
         seconds = 0.0
         if file := self.runtime.on_first(self.checkpoints.newest_whole):
             require(os.path.exists(file), f"This machine cannot see {file}. All machines must share --out.")
-            state = read_tensors(file)
-            self.learner.load_state_dict(state)
-            self.step, self.best, seconds = state["step"], state["best"], state["seconds"]
-            say(f"Resuming from step {self.step}.")
-        self.runtime.on_first(lambda: self.folder.forget_after(self.step))
+            stored = read_tensors(file)
+            self.state.load_state_dict(stored)
+            seconds = stored["seconds"]
+            say(f"Resuming from step {self.state.step}.")
+        self.runtime.on_first(lambda: self.folder.forget_after(self.state.step))
         return seconds
 
-    def _learn(self, batches: Iterator[Batch], meter: Meter) -> None:
-        job = self.job
-        # Only drop path and dropout use torch's generator. Seeding it anew each step leaves no state to save.
-        seed = np.random.SeedSequence([self.config.seed, self.step, self.runtime.rank]).generate_state(1)[0]
-        (torch.cuda.manual_seed if self.runtime.on_gpu else torch.default_generator.manual_seed)(int(seed))
-        parts = (job.prepare(self._to_device(meter.wait_for(batches))) for _ in job.parts)
-        values = self.learner.step(parts, len(job.parts), job.schedule.batch_size, self.step, job.schedule(self.step))
-        meter.add_step(values, values["grad_norm"].isfinite())
-        self.step += 1
-
-    def _log(self, meter: Meter, validate: bool) -> None:
-        schedule = self.job.schedule
-        record: dict[str, Any] = {
-            "step": self.step,
-            "epoch": round(self.step / schedule.steps_per_epoch, 3),
-            "lr": schedule(self.step - 1),
-        }
-        record |= meter.read()
-        for found in self.runtime.gather(meter.unreadable):
-            self.job.note_unreadable(found)
-        meter.unreadable = {}
-        self._require_progress()
-        loss = math.nan if record["loss"] is None else record["loss"]
-        self._status = f"loss {loss:.4f}  {record['images_per_s']:,.1f} images/s  data wait {record['data_wait']:.0%}"
-        if validate:
-            metrics = self._validate()
-            record |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-            self._status += "  {} {:.2f}".format(*next(iter(metrics.items())))
-        if self.runtime.rank == 0:
-            self.checkpoints.check()
-            self.folder.record(record)
-            self.runtime.accelerator.log({name: v for name, v in record.items() if v is not None}, step=self.step)
-
-    def _validate(self) -> dict[str, float]:
-        assert self.job.validate is not None
-        network = self.learner.network
-        # Batch norms' statistics, and whatever was made from them, differ between processes.
-        broadcast(
-            [
-                tensor
-                for tensor in network.state_dict().values()
-                if tensor.is_floating_point() and tensor.is_contiguous()
-            ]
-        )
-        with torch.compiler.set_stance("force_eager"):  # too little work to repay compiling it
-            result = self.job.validate(network)
-        self.runtime.tune(self.learner.objective.train(), training=True)
-        merit = result.merit
-        if merit and all(map(math.isfinite, merit)) and (self.best is None or merit > self.best["merit"]):
-            weights = {name: tensor.to("cpu", copy=True) for name, tensor in network.state_dict().items()}
-            self.best = {"step": self.step, "merit": merit, "weights": weights}
-        return result.metrics
-
-    def _save(self, meter: Meter) -> None:
+    def _save(self) -> None:
+        self._stop_if_diverged()
         # Weights that give no finite gradient must not push good checkpoints out.
-        if not self._require_progress() and self.runtime.rank == 0:
-            extras = {"step": self.step, "seconds": meter.seconds, "best": self.best, "model": self.job.model_json}
-            self.checkpoints.save(self.step, self.learner.state_dict() | extras)
+        if self.runtime.rank == 0 and not self._may_be_diverging():
+            spec = json.dumps(self.state.objective.spec.to_json())  # so that a checkpoint opens as a model
+            self.checkpoints.save(
+                self.state.step, self.state.state_dict() | {"seconds": self.meter.seconds, "model": spec}
+            )
 
-    def _require_progress(self) -> bool:
-        """Stop a run that has diverged. Returns whether it may be diverging."""
-        skipped, steps = int(self.learner.skipped_in_a_row), self.job.schedule.steps
-        suspect = skipped > 0 and self.runtime.precision != "fp16"  # where an odd skip is routine
-        ends_diverged = suspect and skipped > 1 and self.step == steps
-        if skipped >= min(_MOST_SKIPPED_IN_A_ROW, steps) or ends_diverged:
+    def _may_be_diverging(self) -> bool:
+        return bool(self.state.skipped_in_a_row) and self.runtime.precision != "fp16"  # where an odd skip is routine
+
+    def _stop_if_diverged(self) -> None:
+        skipped = int(self.state.skipped_in_a_row)
+        ends_diverged = skipped > 1 and self.state.step == self.schedule.steps and self._may_be_diverging()
+        if ends_diverged or skipped >= min(_MAX_SKIPPED_IN_A_ROW, self.schedule.steps):
             self.runtime.on_first(self.checkpoints.wait)
             raise MaekitError(
-                f"The gradient has not been finite for {skipped} steps, up to step {self.step}. "
+                f"The gradient has not been finite for {skipped} steps, up to step {self.state.step}. "
                 "The last good checkpoint is intact. Try a lower --optim.lr, or --optim.clip 1."
             )
-        return suspect

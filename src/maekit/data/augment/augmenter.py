@@ -55,11 +55,15 @@ class Normaliser:
 
 @dataclass(frozen=True)
 class Augmenter:
+    """From a batch of uint8 pixels to a model's inputs. Each row's seed decides what happens to it."""
+
     config: AugmentConfig
     normaliser: Normaliser
 
     def __call__(self, batch: Batch) -> Batch:
-        config, images, targets = self.config, _as_floats(batch.images), batch.targets.float()
+        config = self.config
+        images = _as_floats(batch.images)
+        targets = batch.targets.float()
         if config.operations:
             rand_augment(images, batch.seeds, config.operations, config.magnitude, self.normaliser.mean)
         images = self.normaliser(images)

@@ -2,23 +2,22 @@
 
 import io
 import math
-import warnings
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pi_heif
 import simplejpeg
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from maekit.common.errors import UnreadableImage, first_line
 from maekit.data.images import jpeg
 from maekit.data.images.files import MAX_PIXELS
-from maekit.data.images.jpeg import Box
+from maekit.data.images.geometry import Box
 
-pi_heif.register_heif_opener()
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # such an image is refused by name
-
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
+_PILLOW_LIMIT_LOCK = threading.Lock()
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _MARGIN = 4  # decoded pixels; colour is interpolated from those around, so a false edge must lie clear of a crop
 # EXIF orientation to: swap the axes, then the direction of the rows, and of the columns.
 _UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
@@ -27,14 +26,31 @@ _UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1
 def read_header(data: bytes) -> Image.Image:
     """An image whose format and size are known and allowed, but whose pixels are not yet decoded."""
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    except Image.DecompressionBombError:
-        raise _too_large() from None
+        with _pillow_limit_lifted():
+            image = _open(data)
     except Exception:  # Pillow's parsers fail in many ways
         raise UnreadableImage("not an image" if data else "the file is empty") from None
     if image.width * image.height > MAX_PIXELS:
         raise _too_large()
     return image
+
+
+def _open(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        return pi_heif.HeifImageFile(io.BytesIO(data))
+
+
+@contextmanager
+def _pillow_limit_lifted() -> Iterator[None]:
+    """Pillow's limit on pixels is lower than ours, and belongs to the whole process."""
+    with _PILLOW_LIMIT_LOCK:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
 class Picture:
@@ -124,7 +140,10 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _decode_with_pillow(image: Image.Image, turn: bool = True) -> np.ndarray:
+    is_large = image.width * image.height > (Image.MAX_IMAGE_PIXELS or math.inf)
     try:
+        with _pillow_limit_lifted() if is_large else nullcontext():
+            image.load()
         if turn:
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode[0] in "IF":  # Pillow's own conversion clips these to white or black

@@ -1,13 +1,11 @@
 """A JPEG's structure, read directly: its size without Pillow's slow parser, and the bytes that a crop needs."""
 
-import math
 import struct
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from maekit.data.batch import Size
+from maekit.data.images.geometry import Box, Size
 
 END = b"\xff\xd9"
 _START = b"\xff\xd8"
@@ -17,19 +15,6 @@ _FIRST_RESTART, _RESTART_KINDS = 0xD0, 8
 _SCAN, _RESTART_INTERVAL, _METADATA = 0xDA, 0xDD, 0xE1
 _SEGMENT = struct.Struct(">BBH")  # 0xFF, its kind, and its length
 _FRAME = struct.Struct(">4xBHHBxB")  # bits, height, width, channels, and the first channel's sampling
-
-
-class Box(NamedTuple):
-    top: int
-    left: int
-    bottom: int
-    right: int
-
-    def size(self, shrink: int = 1) -> Size:
-        return math.ceil((self.bottom - self.top) / shrink), math.ceil((self.right - self.left) / shrink)
-
-    def grown(self, margin: int) -> "Box":
-        return Box(self.top - margin, self.left - margin, self.bottom + margin, self.right + margin)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from maekit.common.errors import MaekitError, abridged, first_line
 from maekit.data.images.decode import Picture, read_header
 from maekit.data.loading.views import Crop
 
-_MOST_PIXELS = 2 * 10**6  # past this, a worker's reduced-scale decode is the cheaper one
+_MAX_PIXELS = 2 * 10**6  # past this, a worker's reduced-scale decode is the cheaper one
 
 
 @dataclass(frozen=True)
@@ -31,18 +31,18 @@ def require_device_decoder() -> None:
 
 def suits_device(picture: Picture) -> bool:
     """Raises `UnreadableImage` for damaged headers, which on the device would stop the run."""
-    return picture.is_plain_jpeg and math.prod(read_header(picture.data).size) <= _MOST_PIXELS
+    return picture.is_plain_jpeg and math.prod(read_header(picture.data).size) <= _MAX_PIXELS
 
 
 class UndecodedRows:
     def __init__(self, jpegs: dict[bytes, list[DeviceCrop]]) -> None:
         # One tensor, as those reach the main process through shared memory rather than a pipe.
         self.data = torch.frombuffer(bytearray().join(jpegs), dtype=torch.uint8)
-        self.lengths, self.wanted = [len(jpeg) for jpeg in jpegs], list(jpegs.values())
+        self.lengths, self.crops = [len(jpeg) for jpeg in jpegs], list(jpegs.values())
 
     def __call__(self, images: Tensor) -> None:
         """Fill these rows of (B, 3, H, W) uint8 images."""
-        for pixels, views in zip(self._decoded(images.device), self.wanted, strict=True):
+        for pixels, views in zip(self._decoded(images.device), self.crops, strict=True):
             for view in views:
                 top, left, bottom, right = view.crop.box
                 part = pixels[None, :, top:bottom, left:right].float()
@@ -55,7 +55,7 @@ class UndecodedRows:
         try:
             return list(decode_jpeg(list(self.data.split(self.lengths)), device=device))
         except RuntimeError as error:
-            paths = abridged(views[0].path for views in self.wanted)
+            paths = abridged(views[0].path for views in self.crops)
             raise MaekitError(
                 f"The device could not decode the batch of {paths}: {first_line(error)} Resume without --gpu.nvjpeg."
             ) from None

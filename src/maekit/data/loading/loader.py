@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +12,9 @@ from torch import Tensor
 from maekit.common.errors import MaekitError, UnreadableImage, abridged
 from maekit.common.lru import LruCache
 from maekit.common.rng import purpose, uniform
-from maekit.data.batch import Batch, Batches, Size
+from maekit.data.batch import Batch, Batches
 from maekit.data.images.decode import Picture
+from maekit.data.images.geometry import Size
 from maekit.data.loading.device_decode import DeviceCrop, UndecodedRows, suits_device
 from maekit.data.loading.order import generator
 from maekit.data.loading.sampler import Sampler
@@ -28,7 +28,9 @@ Sample = tuple[int, int]  # a shard, and an index in it
 
 
 @dataclass(frozen=True)
-class TrainingBatches:
+class TrainLoader:
+    """Builds any rows of any step's batch: it picks the samples, decodes them and crops them."""
+
     samplers: Sequence[Sampler]  # their rows follow one another in the global batch
     size: Size
     crop: CropConfig
@@ -38,22 +40,26 @@ class TrainingBatches:
     replayed_steps: int | None = None  # only this many different batches, repeated in changing order
     decode_on_device: bool = False
 
-    def load(self, steps: range, parts: Sequence[slice], workers: int, pin: bool = False) -> Batches:
+    def load(self, steps: range, microbatches: Sequence[slice], workers: int, pin: bool = False) -> Batches:
         """For each step, one batch per slice of the global batch's rows."""
-        return build_in_workers(self.build, ((step, rows) for step in steps for rows in parts), workers, pin)
+        return build_in_workers(self.build, ((step, rows) for step in steps for rows in microbatches), workers, pin)
 
     def build(self, key: tuple[int, slice]) -> Batch:
-        step, rows = self._replayed(key[0]), key[1]
-        size = next((size for end, size in self.early_sizes if key[0] < end), self.size)
-        all_rows = sum(sampler.rows for sampler in self.samplers)
-        seeds = torch.from_numpy(generator(self.seed, "rows", step).integers(2**63, size=all_rows)[rows])
-        draws = iter(uniform(seeds, CROP_DRAWS, _CROP).tolist())
-        builder, first = _BatchBuilder(len(seeds), size, self.class_count), 0
+        step, rows = key
+        size = next((size for end, size in self.early_sizes if step < end), self.size)
+        step = self._replayed(step)
+        batch_size = sum(sampler.rows for sampler in self.samplers)
+        seeds = torch.from_numpy(generator(self.seed, "rows", step).integers(2**63, size=batch_size)[rows])
+        crop_draws = iter(uniform(seeds, CROP_DRAWS, _CROP).tolist())
+
+        builder = _BatchBuilder(len(seeds), size, self.class_count)
+        first_row = 0
         for sampler in self.samplers:
+            own_rows = slice(max(0, rows.start - first_row), max(0, rows.stop - first_row))
             pictures = LruCache(partial(_picture, sampler), 2)  # repeats come two images at a time
-            for sample in sampler.samples(step, slice(max(0, rows.start - first), max(0, rows.stop - first))):
-                self._add(builder, sampler, pictures, sample, next(draws))
-            first += sampler.rows
+            for sample in sampler.samples(step, own_rows):
+                self._add(builder, sampler, pictures, sample, next(crop_draws))
+            first_row += sampler.rows
         return builder.batch(seeds, step=step, first_row=rows.start)
 
     def _add(
@@ -62,7 +68,7 @@ class TrainingBatches:
         sampler: Sampler,
         pictures: LruCache[Sample, Picture],
         sample: Sample,
-        draws: Any,
+        draws: list[float],
     ) -> None:
         """The next readable image stands in for a bad one, so that shapes and step counts never change."""
         shard, index = sample
@@ -101,7 +107,7 @@ def _picture(sampler: Sampler, sample: Sample) -> Picture:
     return Picture(sampler.contents[sample[0]].read(sample[1]), reused=sampler.repeats > 1)
 
 
-class OrderedBatches:
+class OrderedLoader:
     """Each image once, in the source's order. Images that cannot be read are named and left out."""
 
     def __init__(

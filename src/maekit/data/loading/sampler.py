@@ -12,6 +12,8 @@ from maekit.data.sources.source import Source
 
 
 class Sampler:
+    """Which samples of one source fill `rows` rows of each global batch."""
+
     def __init__(
         self,
         source: Source,
@@ -22,7 +24,11 @@ class Sampler:
         lanes: int | None = None,
     ) -> None:
         """Each image fills `repeats` rows of its batch. Without `class_ids`, labels are ignored."""
-        self.source, self.rows, self.class_ids, self.repeats = source, rows, class_ids, repeats
+        self.source = source
+        self.rows = rows
+        self.class_ids = class_ids
+        self.repeats = repeats
+        self.steps_per_epoch = source.count / rows
         self.images_per_step = math.ceil(rows / repeats)
         counts = [shard.count for shard in source.shards]
         # Two images at a time, as a b a b: an image's rows lie together, to share a decode, but mix with another's.

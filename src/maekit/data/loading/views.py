@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maekit.common.errors import require
-from maekit.data.batch import Size
 from maekit.data.images.decode import Picture
-from maekit.data.images.jpeg import Box
+from maekit.data.images.geometry import Box, Size
 
 _CROP_TRIES = 10
 CROP_DRAWS = 3 + 2 * _CROP_TRIES

@@ -24,7 +24,7 @@ from maekit.data.shards.tar_shard import Packed, index_name
 from maekit.data.sources.source import Labels, Source
 
 _SHARD_BYTES = 200 * 2**20
-_MOST_PER_SHARD = 10_000
+_MAX_PER_SHARD = 10_000
 _SIZE_SAMPLES = 64
 _OPEN_SHARDS = 32
 _JPEG_QUALITY = 90
@@ -120,7 +120,7 @@ class Packer:
                 sizes.append(len(self._encoded(self._contents[shard].read(sample))[1]))
             except UnreadableImage:
                 continue
-        return int(max(1, min(_MOST_PER_SHARD, _SHARD_BYTES / np.mean(sizes), max(1000, self.source.count / 16))))
+        return int(max(1, min(_MAX_PER_SHARD, _SHARD_BYTES / np.mean(sizes), max(1000, self.source.count / 16))))
 
 
 class TarWriter:

@@ -124,4 +124,5 @@ def _source(name: str, split: str, dataset: Any, options: SourceOptions) -> Sour
         digest(stored_paths, labels, sizes),
         digest([Path(file["filename"]).stat().st_mtime_ns for file in dataset.cache_files]),
         known_classes=list(dict.fromkeys(classes)),
+        has_fields=True,
     )

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from maekit.common.console import say
@@ -23,55 +23,76 @@ UNLABELLED = ("unlabeled", "train")
 EVALUATION = ("validation", "test", "train")
 
 
-def open_splits(text: str, options: SourceOptions) -> Splits:
-    """Every split of a source, or the one that a `:split` ending asks for. Data without splits is all `train`."""
-    base, colon, asked = text.rpartition(":")
-    if colon and re.fullmatch(r"[A-Za-z][\w-]*", asked) and not os.path.exists(text):
-        splits = _find(base, options)
+class Sources:
+    """Opens what a command reads. Each source is listed once, however often it is asked for."""
+
+    def __init__(self, options: SourceOptions | None = None) -> None:
+        self.options = options or SourceOptions()
+        self._found: dict[str, Splits] = {}
+
+    def splits(self, text: str) -> Splits:
+        """Every split of a source, or the one that a `:split` ending asks for. Data without splits is all `train`."""
+        base, colon, asked = text.rpartition(":")
+        if not colon or not re.fullmatch(r"[A-Za-z][\w-]*", asked) or os.path.exists(text):
+            return self._splits_of(text)
+        splits = self._splits_of(base)
         require(
             split_name(asked) in splits, f"{without_secrets(base)} has no split {asked!r}, only {abridged(splits)}."
         )
-        splits = {"train": splits[split_name(asked)]}
-    else:
-        splits = _find(text, options)
-    return {name: partial(_finish, open_split, options) for name, open_split in splits.items()}
+        return {"train": splits[split_name(asked)]}
+
+    def open(self, text: str, preferred: tuple[str, ...] = TRAINING) -> Source:
+        return choose_split(self.splits(text), preferred)
+
+    def everything(self, text: str) -> Source:
+        """All splits, one after another."""
+        return joined(without_secrets(text), [open_split() for open_split in self.splits(text).values()])
+
+    def unlabelled(self, text: str) -> Source:
+        """All that may be trained on without labels: the `train` and `unlabeled` splits."""
+        splits = self.splits(text)
+        source = choose_split(splits, UNLABELLED)
+        if "unlabeled" in splits and "train" in splits:
+            return joined(f"{source.name} and the train split", [splits["train"](), source])
+        return source
+
+    def validation(self, text: str | None, val: str | None) -> Source | None:
+        """`val` if it is given, or else the validation split of `text`."""
+        if val is not None:
+            return self.open(val, EVALUATION)
+        splits = {} if text is None else self.splits(text)
+        return splits["validation"]() if "validation" in splits else None
+
+    def labelled(self, text: str, val: str | None = None, share: float = 0.1) -> tuple[Source, Source | None]:
+        """Labelled images to train on and to validate on. By default, `share` of each class is held out."""
+        everything = self.open(text)
+        train = labelled_part(everything)
+        if train is not everything:
+            say(f"{everything.count - train.count:,} images of {train.name} have no label and are left out.")
+        present = [name for name, count in train.label_counts.classes.items() if count]
+        require(len(present) > 1, f"{train.name} has only the class {abridged(present)}. A classifier needs two.")
+        if validation := self.validation(text, val):
+            return train, labelled_part(validation)
+        if not share:
+            return train, None
+        train, held = hold_out(train, share)
+        if held is None:
+            say("Too few images to hold any out.")
+            return train, None
+        say(f"No --val was given, so {share:.0%} of each class is held out.")
+        return train, replace(held, name=f"{train.name} (held out)")
+
+    def _splits_of(self, text: str) -> Splits:
+        if text not in self._found:
+            found = _find(text, self.options)
+            self._found[text] = {name: cache(partial(_finish, found[name], self.options)) for name in found}
+        return self._found[text]
 
 
 def choose_split(splits: Splits, preferred: tuple[str, ...]) -> Source:
     name = next((name for name in preferred if name in splits), next(iter(splits)))
     require(name in preferred or len(splits) == 1, f"Choose one of the splits {abridged(splits)}, as in SRC:{name}.")
     return splits[name]()
-
-
-def open_source(text: str, options: SourceOptions, preferred: tuple[str, ...] = TRAINING) -> Source:
-    return choose_split(open_splits(text, options), preferred)
-
-
-def open_labelled(
-    text: str, val: str | None, options: SourceOptions, share: float = 0.1
-) -> tuple[Source, Source | None]:
-    """Labelled images to train on, and to validate on: `val`, or the source's own split, or `share` of each class."""
-    splits = open_splits(text, options)
-    everything = choose_split(splits, TRAINING)
-    train = labelled_part(everything)
-    if train is not everything:
-        say(f"{everything.count - train.count:,} images of {train.name} have no label and are left out.")
-    present = [name for name, count in train.label_counts.classes.items() if count]
-    require(len(present) > 1, f"{train.name} has only the class {abridged(present)}. A classifier needs at least two.")
-    if val is not None:
-        return train, labelled_part(open_source(val, options, EVALUATION))
-    if "validation" in splits:
-        return train, labelled_part(splits["validation"]())
-    if not share:
-        return train, None
-    train, held = hold_out(train, share)
-    say(f"No --val was given, so {share:.0%} of each class is held out." if held else "Too few images to hold any out.")
-    return train, held and replace(held, name=f"{train.name} (held out)")
-
-
-def open_everything(text: str, options: SourceOptions) -> Source:
-    """All splits, one after another."""
-    return joined(without_secrets(text), [open_split() for open_split in open_splits(text, options).values()])
 
 
 def _finish(open_split: Callable[[], Source], options: SourceOptions) -> Source:

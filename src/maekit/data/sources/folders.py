@@ -32,7 +32,9 @@ class Files(Shard):
             raise UnreadableImage(error.strerror) from None
 
 
-def files_source(name: str, root: Path, paths: Sequence[str], labels: Sequence[Labels]) -> Source:
+def files_source(
+    name: str, root: Path, paths: Sequence[str], labels: Sequence[Labels], has_fields: bool = False
+) -> Source:
     sizes, times, folder = [], [], str(root)
     for path in paths:
         try:
@@ -42,7 +44,7 @@ def files_source(name: str, root: Path, paths: Sequence[str], labels: Sequence[L
         sizes.append(status.st_size)
         times.append(status.st_mtime_ns)
     files = Files(root, paths, labels)
-    return Source(name, [files], digest(paths, labels, sizes, spot_check(files)), digest(times))
+    return Source(name, [files], digest(paths, labels, sizes, spot_check(files)), digest(times), has_fields=has_fields)
 
 
 def find_files(folder: Path, extensions: frozenset[str] = IMAGE_EXTENSIONS) -> Iterator[str]:

@@ -11,7 +11,7 @@ from maekit.common.errors import MaekitError, abridged, require
 from maekit.common.files import digest, read_text
 from maekit.data.sources.source import Contents, Labels, Shard, Source
 
-_FEWEST_TO_SPARE_ONE = 5
+_MIN_TO_SPARE_ONE = 5
 
 
 def parse_labels(value: object, separator: str | None = None) -> Labels:
@@ -89,7 +89,8 @@ def class_ids(source: Source, classes: Sequence[str], aliases: Mapping[str, int]
     unknown = [name for name in present if name not in ids]
     require(
         not unknown,
-        f"{source.name} has classes that the model does not know: {abridged(unknown)}. The model has {abridged(classes)}.",
+        f"{source.name} has classes that the model does not know: {abridged(unknown)}. "
+        f"The model has {abridged(classes)}.",
     )
     return ids
 
@@ -113,7 +114,7 @@ def hold_out(source: Source, share: float) -> tuple[Source, Source | None]:
     held = np.zeros(source.count, dtype=bool)
     generator = np.random.default_rng(0)
     for indices in members.values():
-        if len(indices) >= _FEWEST_TO_SPARE_ONE:
+        if len(indices) >= _MIN_TO_SPARE_ONE:
             count = min(len(indices) - 1, max(1, round(share * len(indices))))
             held[generator.choice(indices, count, replace=False)] = True
     return (source.select(~held), source.select(held)) if held.any() else (source, None)

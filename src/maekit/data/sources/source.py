@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from maekit.common.errors import UnreadableImage, require
 from maekit.common.files import digest
+from maekit.common.settings import EXECUTION, LOCATION
 
 Labels = tuple[str, ...]  # empty for an unlabelled image
 
@@ -28,9 +29,9 @@ class SourceOptions:
     """The column, tar member extension or JSON key that holds the label."""
     label_separator: str | None = None
     """Splits one label cell into several labels, for multi-label data."""
-    class_names: str | None = None
+    class_names: str | None = field(default=None, metadata=LOCATION)
     """A text file with one class name per line, for data whose labels are indices."""
-    cache_gb: float = 50.0
+    cache_gb: float = field(default=50.0, metadata=EXECUTION)
     """Disk space for remote and compressed shards."""
     open_shards: int | None = None
     """How many shards a batch draws from. By default up to 32."""
@@ -47,12 +48,16 @@ class SourceOptions:
 
 @dataclass(frozen=True)
 class Contents:
+    """An open shard: each sample's path and labels, and a function from its index to its file's bytes."""
+
     paths: Sequence[str]
     labels: Sequence[Labels]
     read: Callable[[int], bytes]
 
 
 class Shard(ABC):
+    """Samples that are opened together: one tar, one table, or all the files of a folder."""
+
     count: int
     cache_share: float = 0.0  # the part of the shard cache that it fills while it is being read
 
@@ -65,6 +70,8 @@ class Shard(ABC):
 
 @dataclass(frozen=True)
 class LabelCounts:
+    """How many images each class has, and how many have any label."""
+
     classes: dict[str, int]  # images per class, in the order of the class ids
     labelled: int
     multi_label: bool
@@ -85,6 +92,8 @@ class LabelCounts:
 
 @dataclass(frozen=True)
 class Source:
+    """One split of a data set. A sample's position counts through the shards in order."""
+
     name: str  # safe to show: it holds no credentials
     shards: Sequence[Shard]
     fingerprint: str  # the same for a copy of the data somewhere else
@@ -92,6 +101,7 @@ class Source:
     shuffled: bool = False  # whether each shard is known to be a random sample of the whole
     known_classes: Sequence[str] = ()
     known_counts: LabelCounts | None = None
+    has_fields: bool = False  # whether columns or tar members were chosen, as the `--source` settings can
 
     @cached_property
     def count(self) -> int:
@@ -145,6 +155,7 @@ def joined(name: str, parts: Sequence[Source]) -> Source:
         [shard for part in parts for shard in part.shards],
         digest([part.fingerprint for part in parts]),
         digest([part.modified for part in parts]),
+        has_fields=any(part.has_fields for part in parts),
     )
 
 

@@ -83,6 +83,7 @@ def open_table(table: Path, options: SourceOptions, *, whole_folder: bool = Fals
             table.parent,
             paths,
             [labels[path] for path in paths],
+            has_fields=True,
         )
         for split, paths in by_split.items()
     }

@@ -126,6 +126,7 @@ def _checked_source(name: str, shards: list[TarShard], label_counts: LabelCounts
         digest([shard.status[1] for shard in foreign]),
         shuffled=not foreign,
         known_counts=label_counts,
+        has_fields=bool(foreign),
     )
 
 

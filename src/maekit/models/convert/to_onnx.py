@@ -3,6 +3,8 @@
 import json
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -14,14 +16,26 @@ from maekit.models.spec import Model
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
+@contextmanager
+def _exporter_silenced() -> Iterator[None]:
+    """All that it says is about its own insides."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
 def write_onnx(model: Model, file: Path) -> None:
     import onnx
     import onnxruntime
 
     spec, network = model.spec, model.network
     require(4 * model.parameter_count < _LARGEST_FILE, "The model is past the 2 GB that one ONNX file can hold.")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):  # all about the exporter's own insides
+    with _exporter_silenced():
         program = torch.onnx.export(
             network,
             (trial_images(spec, 2),),

@@ -4,39 +4,22 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from maekit.models.convert.checks import require_same, trial_images
 from maekit.models.convert.keys import VIT_SHAPE, to_transformers
 from maekit.models.folder import CONFIG, PREPROCESSOR, WEIGHTS, save_model, save_weights
 from maekit.models.spec import Model, vit_shape
-from maekit.objectives.masking import patchify, pick
-from maekit.objectives.pretrained import masked_model
 
 _PILLOW_BICUBIC = 3
 
 
-@torch.no_grad()
-def write_transformers(model: Model, folder: Path) -> None:
-    import transformers
-
-    spec, network, images = model.spec, model.network, trial_images(model.spec, 2)
-    transformers.logging.disable_progress_bar()
-    if spec.classes:
+def write_transformers(model: Model, folder: Path) -> str:
+    """Returns the name of the class that loads the folder."""
+    spec = model.spec
+    if spec.classes or not spec.is_plain_vit:
         save_model(model, folder)
-        copy = transformers.AutoModelForImageClassification.from_pretrained(folder)(images).logits
-        require_same(copy, network(images), "The transformers model")
-    elif not spec.is_plain_vit:
-        save_model(model, folder)
-        copy = transformers.AutoModel.from_pretrained(folder)(images).pooler_output
-        require_same(copy, network(images), "The transformers model")
-    elif spec.decoder_kind == "self" and spec.image_size[0] == spec.image_size[1]:  # ViTMAE must be square
-        _write_vit(model, folder, with_decoder=True)
-        _check_autoencoder(model, transformers.ViTMAEForPreTraining.from_pretrained(folder), images)
-    else:
-        _write_vit(model, folder, with_decoder=False)
-        copy = transformers.ViTModel.from_pretrained(folder, add_pooling_layer=False)(images).last_hidden_state
-        require_same(copy, network.forward_features(images), "The transformers model")
+        return "AutoModelForImageClassification" if spec.classes else "AutoModel"
+    with_decoder = spec.decoder_kind == "self" and spec.image_size[0] == spec.image_size[1]  # ViTMAE must be square
+    _write_vit(model, folder, with_decoder)
+    return "ViTMAEForPreTraining" if with_decoder else "ViTModel"
 
 
 def _write_vit(model: Model, folder: Path, with_decoder: bool) -> None:
@@ -74,12 +57,3 @@ def _write_vit(model: Model, folder: Path, with_decoder: bool) -> None:
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
     (folder / PREPROCESSOR).write_text(json.dumps(preprocessing, indent=2))
     save_weights(to_transformers(weights, "vit." if with_decoder else ""), folder / WEIGHTS)
-
-
-def _check_autoencoder(model: Model, copy: Any, images: torch.Tensor) -> None:
-    ours = masked_model(model).eval()
-    patches = patchify(images, ours.patch)
-    noise = torch.rand(patches.shape[:2], generator=torch.Generator().manual_seed(0))
-    visible, hidden = noise.argsort(dim=1).tensor_split([ours.visible_count(patches.shape[1])], dim=1)
-    predicted = pick(copy(images, noise=noise).logits, hidden)
-    require_same(predicted, ours.predict(images, patches, visible, hidden), "The transformers model")

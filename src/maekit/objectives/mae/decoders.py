@@ -1,4 +1,4 @@
-"""MAE's two decoders. Both map encoder outputs to predictions for the wanted patches."""
+"""MAE's two decoders. Both map encoder outputs to predictions for the hidden patches."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from maekit.common.errors import require
-from maekit.data.batch import Size
+from maekit.data.images.geometry import Size
 from maekit.objectives.mae.positions import sincos_table, table_for
 
 LayerNorm = partial(nn.LayerNorm, eps=1e-6)
@@ -19,14 +19,18 @@ LayerNorm = partial(nn.LayerNorm, eps=1e-6)
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    """The decoder. With --init, one that came with the model takes the place of the recipe's."""
+    """The decoder, unless --init brings one."""
 
     kind: Literal["self", "cross"] = "self"
     """`self` is the paper's. `cross` lets hidden patches attend only to the encoder's outputs (CrossMAE)."""
     width: int = 512
+    """The size of its tokens."""
     depth: int = 8
+    """Its number of blocks."""
     heads: int = 16
+    """Attention heads in each block."""
     mlp_ratio: float = 4.0
+    """The width of each block's MLP, as a multiple of `width`."""
     hog: float = 0.0
     """With `cross`, the share of the loss that comes from predicting oriented gradients. Pixels have the rest."""
 
@@ -80,6 +84,8 @@ class DecoderBlock(nn.Module):
 
 
 class Decoder(nn.Module):
+    """The layers that both kinds have."""
+
     pos_embed: Tensor
 
     def __init__(self, config: DecoderConfig, context_width: int, grid: Size, outputs: int) -> None:
@@ -106,10 +112,10 @@ class SelfAttentionDecoder(Decoder):
         super().__init__(config, config.width, grid, outputs)
         self.embed = nn.Linear(encoder_width, config.width)
 
-    def forward(self, encoded: list[Tensor], visible: Tensor, wanted: Tensor, grid: Size) -> Tensor:
+    def forward(self, encoded: list[Tensor], visible: Tensor, hidden: Tensor, grid: Size) -> Tensor:
         positions = table_for(self.pos_embed, self.grid, grid)
         known = self.embed(encoded[-1]) + positions[F.pad(visible + 1, (1, 0))]
-        tokens = torch.cat([known, self.mask_token + positions[wanted + 1]], dim=1)
+        tokens = torch.cat([known, self.mask_token + positions[hidden + 1]], dim=1)
         *inner, last = self.blocks
         for block in inner:
             tokens = self.run(block, tokens)
@@ -117,16 +123,16 @@ class SelfAttentionDecoder(Decoder):
 
 
 class CrossAttentionDecoder(Decoder):
-    """Only the wanted patches are queries, and each block reads its own mixture of the encoder's blocks."""
+    """Only the hidden patches are queries, and each block reads its own mixture of the encoder's blocks."""
 
     def __init__(self, config: DecoderConfig, encoder_width: int, encoder_depth: int, grid: Size, outputs: int) -> None:
         super().__init__(config, encoder_width, grid, outputs)
         self.mixture = nn.Parameter(torch.randn(config.depth, encoder_depth) * encoder_depth**-0.5)
         self.context_norms = nn.ModuleList(LayerNorm(encoder_width) for _ in range(config.depth))
 
-    def forward(self, encoded: list[Tensor], visible: Tensor, wanted: Tensor, grid: Size) -> Tensor:
+    def forward(self, encoded: list[Tensor], visible: Tensor, hidden: Tensor, grid: Size) -> Tensor:
         contexts = (self.mixture @ torch.stack(encoded).flatten(1)).unflatten(1, encoded[0].shape)
-        tokens = self.mask_token + table_for(self.pos_embed, self.grid, grid)[wanted + 1]
+        tokens = self.mask_token + table_for(self.pos_embed, self.grid, grid)[hidden + 1]
         for block, norm, context in zip(self.blocks, self.context_norms, contexts.unbind(), strict=True):
             tokens = self.run(block, tokens, norm(context.float()))
         return self.pred(self.norm(tokens))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maekit.data.batch import Size
+from maekit.data.images.geometry import Size
 from maekit.objectives.masking import patchify
 
 _ORIENTATIONS = 8

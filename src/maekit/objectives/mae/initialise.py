@@ -1,15 +1,14 @@
-"""A start for MAE in which each attention head already looks at a neighbouring patch, as a convolution does.
-
-It is in the spirit of mimetic initialisation (Trockman and Kolter, 2023). A short run has little time to learn this.
-"""
+"""Starting weights: the paper's, and a start at which attention is already local."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from maekit.data.batch import Size
+from maekit.common.errors import require
+from maekit.data.images.geometry import Size
 from maekit.objectives.mae.decoders import Attention, CrossAttentionDecoder
 from maekit.objectives.mae.positions import sincos_table
 from maekit.objectives.masking import MaskedObjective
@@ -20,7 +19,30 @@ _RANDOM_SHARE = 0.3  # what is left of the usual weights, where they would drown
 
 
 @torch.no_grad()
+def initialise_encoder(vit: Any) -> None:
+    """The paper's starting weights, for an encoder that has none."""
+    require(vit.embed_dim % 4 == 0, "The ViT's width must be a multiple of 4, for its position table.")
+    initialise_linear_layers(vit)
+    nn.init.xavier_uniform_(vit.patch_embed.proj.weight.flatten(1))
+    nn.init.normal_(vit.cls_token, std=0.02)
+    vit.pos_embed.copy_(sincos_table(vit.patch_embed.grid_size, vit.embed_dim))
+
+
+def initialise_linear_layers(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear):
+            # The paper draws query, key and value as one matrix, whose fan-out is three times as large.
+            nn.init.xavier_uniform_(layer.weight, gain=0.5**0.5 if name.endswith((".q", ".k", ".v")) else 1.0)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+
+
+@torch.no_grad()
 def start_local(model: MaskedObjective) -> None:
+    """Aim each head at a neighbouring patch, as a convolution does, since a short run has little time to learn that.
+
+    It is in the spirit of mimetic initialisation (Trockman and Kolter, 2023).
+    """
     vit, decoder, grid = model.network, model.decoder, model.network.patch_embed.grid_size
     temperature = 4 * max(grid)  # at the paper's, most channels barely change across the image
     vit.pos_embed.copy_(sincos_table(grid, vit.embed_dim, temperature))

@@ -4,7 +4,7 @@ import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
-from maekit.data.batch import Size
+from maekit.data.images.geometry import Size
 
 
 def sincos_table(grid: Size, width: int, temperature: float = 10000) -> Tensor:

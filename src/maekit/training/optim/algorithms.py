@@ -35,24 +35,25 @@ class Muon(Skippable):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        go, by_shape = 1 - self.found_inf, defaultdict(list)
+        finite = 1 - self.found_inf
+        by_shape = defaultdict(list)
         for group in self.param_groups:
             for parameter in group["params"]:
                 by_shape[parameter.shape].append((parameter, group))
         for shape, members in by_shape.items():
             together = max(1, _STACKED_ELEMENTS // shape.numel())
             for start in range(0, len(members), together):
-                self._update(members[start : start + together], go)
+                self._update(members[start : start + together], finite)
 
-    def _update(self, members: list[tuple[Any, dict[str, Any]]], go: Tensor) -> None:
+    def _update(self, members: list[tuple[Any, dict[str, Any]]], finite: Tensor) -> None:
         gradients = torch.stack([parameter.grad for parameter, _ in members]).nan_to_num_(0, 0, 0)
         momenta = [self.momentum(parameter) for parameter, _ in members]
-        averaged = torch.stack(momenta).lerp_(gradients, go * (1 - self.beta))
+        averaged = torch.stack(momenta).lerp_(gradients, finite * (1 - self.beta))
         torch._foreach_copy_(momenta, averaged.unbind())
         updates = orthogonalise(gradients.lerp_(averaged, self.beta).to(self.dtype))
-        updates = gradients.copy_(updates).mul_(go * 0.2 * max(updates.shape[1:]) ** 0.5)
+        updates = gradients.copy_(updates).mul_(finite * 0.2 * max(updates.shape[1:]) ** 0.5)
         for (parameter, group), update in zip(members, updates, strict=True):
-            parameter.sub_(update.addcmul_(parameter, go, value=group["weight_decay"]), alpha=group["lr"])
+            parameter.sub_(update.addcmul_(parameter, finite, value=group["weight_decay"]), alpha=group["lr"])
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ class Lars(Skippable):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        go = 1 - self.found_inf
+        finite = 1 - self.found_inf
         for group in self.param_groups:
             for parameter in group["params"]:
                 update = parameter.grad.nan_to_num(0, 0, 0).add_(parameter, alpha=group["weight_decay"])
@@ -84,5 +85,5 @@ class Lars(Skippable):
                     norms = parameter.norm(), update.norm()
                     update *= torch.where(norms[0] * norms[1] > 0, self.trust * norms[0] / norms[1], 1)
                 momentum = self.momentum(parameter)
-                momentum.lerp_(self.beta * momentum + update, go)
-                parameter.sub_(momentum * go, alpha=group["lr"])
+                momentum.lerp_(self.beta * momentum + update, finite)
+                parameter.sub_(momentum * finite, alpha=group["lr"])

@@ -1,0 +1,42 @@
+"""Compiling block by block. Equal blocks share a graph, so this takes seconds where a whole model takes minutes."""
+
+import shutil
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from maekit.common.errors import require
+from maekit.runtime.devices import Runtime
+
+_MAX_GRAPHS = 1024  # one for each drop rate, image size and size of microbatch
+# Images times parameters, past which a process works long enough to repay compilation.
+_WORTH_COMPILING = {"cpu": 2e11, "cuda": 2e13}
+
+
+def should_compile(asked: bool | None, work: float, runtime: Runtime) -> bool:
+    if asked is None:
+        return work > _WORTH_COMPILING[runtime.device.type] and _can_compile(runtime)
+    require(not asked or _can_compile(runtime), "--compile needs g++ and Python's headers, and on a GPU Triton.")
+    return asked
+
+
+def transformer_blocks(model: nn.Module) -> list[nn.Module]:
+    return [part for part in model.modules() if type(part).__name__.endswith("Block") and hasattr(part, "attn")]
+
+
+def compile_blocks(model: nn.Module, runtime: Runtime, cuda_graphs: bool = False) -> None:
+    limits = torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS, accumulated_recompile_limit=_MAX_GRAPHS)
+    runtime.exit_stack.enter_context(limits)
+    for block in transformer_blocks(model):
+        block.compile(dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+
+
+def _can_compile(runtime: Runtime) -> bool:
+    if not (shutil.which("g++") and Path(sysconfig.get_path("include"), "Python.h").exists()):
+        return False
+    if not runtime.on_gpu:
+        return True
+    return torch.cuda.get_device_capability(runtime.device)[0] >= 7 and find_spec("triton") is not None

@@ -1,0 +1,55 @@
+"""A training stage is a command that takes recipes and trains a `Method`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec
+
+from maekit.cli.command import Command
+from maekit.cli.parser import Parser
+from maekit.cli.recipes import combine, find_recipe, read_recipe, recipe_names, without_model_size
+from maekit.common.console import say
+from maekit.common.settings import Settings
+from maekit.runtime.devices import Runtime
+from maekit.training.inputs import Inputs
+from maekit.training.method import Method
+from maekit.training.run import run_method
+from maekit.training.run_folder import RunFolder
+
+P = ParamSpec("P")
+
+
+class Stage(Command[P, RunFolder]):
+    """Settings come in layers, each beating the one before: the defaults, the recipe, and the flags."""
+
+    def __init__(self, name: str, config_type: Callable[P, Any], method_type: type[Method]) -> None:
+        super().__init__(name, config_type, run_method)
+        self.method_type = method_type
+
+    def parser(self) -> Parser:
+        return Parser(self.name, self.config_type, f"Recipes: {', '.join(recipe_names(self.name))}.")
+
+    def execute(self, parser: Parser, flags: Settings) -> RunFolder:
+        config, given, inputs = self._resolve(parser, flags)
+        given = {name: value for name, value in given.items() if name not in parser.implied}
+        with Runtime(config) as runtime:
+            return run_method(self.name, self.method_type(config, inputs, runtime), given)
+
+    def configure(self, keywords: Mapping[str, Any]) -> Any:
+        """The config that a call with these keywords would train with."""
+        parser = self.parser()
+        return self._resolve(parser, parser.from_keywords(keywords))[0]
+
+    def _resolve(self, parser: Parser, flags: Settings) -> tuple[Any, Settings, Inputs]:
+        """The config, the settings in it that the user gave, and its inputs."""
+        if flags.get("config") is not None:
+            recipe, written = read_recipe(parser, self.name, find_recipe(self.name, flags["config"]))
+            settings = combine(recipe, flags)
+            config = parser.build(settings)
+            given = {name: value for name, value in settings.items() if name in written or name in flags}
+            return config, given, Inputs(config.source)
+
+        config = parser.build(flags)
+        inputs = Inputs(config.source)
+        name = f"{self.name}/{config.default_recipe(inputs)}"
+        say(f"No --config was given, so the recipe is {name}.")
+        recipe, _ = read_recipe(parser, self.name, find_recipe(self.name, name))
+        return parser.build(combine(without_model_size(recipe) if config.init else recipe, flags)), flags, inputs

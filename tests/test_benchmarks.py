@@ -1,0 +1,131 @@
+"""Each benchmark runs to its table at a toy size. Nothing here is timed."""
+
+import inspect
+import re
+import subprocess
+from concurrent.futures import Executor, Future
+from dataclasses import replace
+from functools import partialmethod
+from types import SimpleNamespace
+
+import pytest
+import timm
+import torch
+import transformers
+from samples import colour_folders, encoded, new_model, noisy, write_files
+
+import maekit
+from benchmarks import (
+    accuracy,
+    backbones,
+    cifar,
+    cluster,
+    commands,
+    data,
+    finetune,
+    loader,
+    peer_search,
+    peer_training,
+    race,
+    step,
+)
+from benchmarks.__main__ import BENCHMARKS
+from maekit.models.folder import save_model
+from maekit.objectives.mae import decoders, model
+from maekit.training import setup, trainer
+
+TOY_SIZES = [
+    (backbones, {"_SIZES": (64,)}),
+    (cifar, {"_TRIAL_STEPS": 2, "_SUBSETS": dict.fromkeys(cifar._SUBSETS, slice(2))}),
+    (commands, {"_INPUTS": {"small": (18, 3, "png", (20, 16), 1)}}),
+    (data, {"_SHARD_COUNTS": (3,), "_BATCHES": 2}),
+    (finetune, {"_ROUNDS": ((2, 1), (2, 1))}),
+    (loader, {"_BATCH": 6, "_BATCHES_PER_ROUND": 1}),
+    (peer_search, {"_WARM_UP_STEPS": 1, "_TIMED_STEPS": 1, "_pace": lambda steps: next(steps) or 0.01}),
+    (peer_training, {"PRETRAINING_BATCH": 4, "FINETUNING_BATCH": 4}),
+    (step, {"_SHAPES": {case: (size, (2, 1)) for case, (size, *_) in step._SHAPES.items()}}),
+]
+
+
+def narrowed(create_model):
+    def create(name, **args):
+        if name.startswith("vit_") and "depth" not in args:
+            args |= {"embed_dim": 32, "depth": 1, "num_heads": 2}
+        if name.startswith("swin_") and "depths" not in args:
+            args |= {"embed_dim": 24, "depths": [1] * 4}
+        return create_model(name, **args)
+
+    return create
+
+
+def run_here(command, **_):
+    """A whole command without the start-up of a new process."""
+    if "maekit" in command:
+        name, *flags = command[command.index("maekit") + 1 :]
+        return name == "--help" or getattr(maekit, name).main(flags)
+    return subprocess.run(command, check=True)
+
+
+@pytest.fixture
+def toy_arguments(tmp_path, monkeypatch):
+    for module, sizes in TOY_SIZES:
+        for name, value in sizes.items():
+            monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(race, "ProcessPoolExecutor", lambda *_: InThisThread())
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda *_, **__: None)
+    monkeypatch.setattr(timm, "create_model", narrowed(timm.create_model))
+    monkeypatch.setattr(timm.layers.config, "_USE_FUSED_ATTN", timm.layers.config._USE_FUSED_ATTN)  # peers change it
+    monkeypatch.setattr("maekit.training.run.render", lambda *_: "")
+    for module in (race, cluster):
+        monkeypatch.setattr(module, "subprocess", SimpleNamespace(run=run_here))
+    monkeypatch.setattr(race.os, "sync", lambda: None)
+    monkeypatch.setattr(trainer, "make_schedule", lambda method: replace(setup.make_schedule(method), steps=2))
+    one_block = {"depth": 1, "width": 32, "heads": 2}
+    monkeypatch.setattr(
+        model,
+        "SelfAttentionDecoder",
+        lambda config, *args: decoders.SelfAttentionDecoder(replace(config, **one_block), *args),
+    )
+    monkeypatch.setattr(
+        transformers.ViTMAEConfig,
+        "__init__",
+        partialmethod(transformers.ViTMAEConfig.__init__, num_hidden_layers=1, decoder_num_hidden_layers=1),
+    )
+
+    classes = {str(n): (25 * n, 99, 99) for n in range(10)}
+    for split in ("train", "val"):
+        colour_folders(tmp_path / "cifar" / split, 2, classes)
+    photos = {f"{n % 2}/{n}.jpg": encoded(noisy((99, 99, 99), n, (90, 60))) for n in range(6)}
+    for name, architecture in (("_RESNET", "test_resnet"), ("_VIT", "vit_tiny_patch16_224")):
+        save_model(new_model(architecture, (32, 32), classes=("a", "b")), tmp_path / name)
+        monkeypatch.setattr(accuracy, name, str(tmp_path / name))
+    yield {
+        "cifar": tmp_path / "cifar",
+        "thumbnails": tmp_path / "cifar/train",
+        "photos": write_files(tmp_path / "photos", photos),
+        "shards": tmp_path / "photos",
+        "model": str(tmp_path / "_VIT"),
+        "out": tmp_path / "out",
+        "plot": tmp_path / "plot.png",
+        "inputs": ("small",),
+        "recipes": ("tiny32_fast",),
+        "minutes": 2,
+        **dict.fromkeys(["rounds", "seeds"], 1),
+        **dict.fromkeys(["batch", "steps", "times"], 2),
+    }
+    race._until_exit.close()
+
+
+class InThisThread(Executor):
+    def submit(self, function, *args):
+        future = Future()
+        future.set_result(function(*args))
+        return future
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_a_benchmark_runs(name, toy_arguments, capsys):
+    taken = inspect.signature(BENCHMARKS[name]).parameters
+    BENCHMARKS[name](**{argument: value for argument, value in toy_arguments.items() if argument in taken})
+    last_row = capsys.readouterr().out.splitlines()[-1]
+    assert re.search(r" \d[\d,.]*[x%]?\s", last_row + " ") and "nan" not in last_row
