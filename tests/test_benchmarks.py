@@ -4,6 +4,7 @@ import inspect
 import re
 import subprocess
 from concurrent.futures import Executor, Future
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partialmethod
 from types import SimpleNamespace
@@ -36,15 +37,19 @@ from maekit.training import setup, trainer
 
 TOY_SIZES = [
     (backbones, {"_SIZES": (64,)}),
-    (cifar, {"_TRIAL_STEPS": 2, "_SUBSETS": dict.fromkeys(cifar._SUBSETS, slice(2))}),
+    (cifar, {"_TRIAL_STEPS": 2, "_SUBSETS": dict.fromkeys(cifar._SUBSETS, slice(1))}),
     (commands, {"_INPUTS": {"small": (18, 3, "png", (20, 16), 1)}}),
     (data, {"_SHARD_COUNTS": (3,), "_BATCHES": 2}),
     (finetune, {"_ROUNDS": ((2, 1), (2, 1))}),
     (loader, {"_BATCH": 6, "_BATCHES_PER_ROUND": 1}),
-    (peer_search, {"_WARM_UP_STEPS": 1, "_TIMED_STEPS": 1, "_pace": lambda steps: next(steps) or 0.01}),
+    (peer_search, {"_WARM_UP_STEPS": 1, "_TIMED_STEPS": 1}),
     (peer_training, {"PRETRAINING_BATCH": 4, "FINETUNING_BATCH": 4}),
     (step, {"_SHAPES": {case: (size, (2, 1)) for case, (size, *_) in step._SHAPES.items()}}),
 ]
+SMALL_PEERS = {
+    transformers.ViTMAEConfig: {"hidden_size": 48, "num_hidden_layers": 1, "decoder_num_hidden_layers": 1},
+    transformers.SwinConfig: {"embed_dim": 12, "depths": [1] * 4},
+}
 
 
 def narrowed(create_model):
@@ -78,25 +83,25 @@ def toy_arguments(tmp_path, monkeypatch):
     monkeypatch.setattr("maekit.training.run.render", lambda *_: "")
     for module in (race, cluster):
         monkeypatch.setattr(module, "subprocess", SimpleNamespace(run=run_here))
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # many CPUs emulate bf16, very slowly
     monkeypatch.setattr(race.os, "sync", lambda: None)
     monkeypatch.setattr(trainer, "make_schedule", lambda method: replace(setup.make_schedule(method), steps=2))
+    for train in (peer_training.pretraining, peer_training.finetuning):  # the last argument is the number of steps
+        monkeypatch.setattr(peer_training, train.__name__, lambda *args, train=train: train(*args[:-1], 1))
     one_block = {"depth": 1, "width": 32, "heads": 2}
     monkeypatch.setattr(
         model,
         "SelfAttentionDecoder",
         lambda config, *args: decoders.SelfAttentionDecoder(replace(config, **one_block), *args),
     )
-    monkeypatch.setattr(
-        transformers.ViTMAEConfig,
-        "__init__",
-        partialmethod(transformers.ViTMAEConfig.__init__, num_hidden_layers=1, decoder_num_hidden_layers=1),
-    )
+    for config, shape in SMALL_PEERS.items():
+        monkeypatch.setattr(config, "__init__", partialmethod(config.__init__, **shape))
 
     classes = {str(n): (25 * n, 99, 99) for n in range(10)}
     for split in ("train", "val"):
         colour_folders(tmp_path / "cifar" / split, 2, classes)
     photos = {f"{n % 2}/{n}.jpg": encoded(noisy((99, 99, 99), n, (90, 60))) for n in range(6)}
-    for name, architecture in (("_RESNET", "test_resnet"), ("_VIT", "vit_tiny_patch16_224")):
+    for name, architecture in (("_RESNET", "test_resnet"), ("_VIT", "test_vit")):
         save_model(new_model(architecture, (32, 32), classes=("a", "b")), tmp_path / name)
         monkeypatch.setattr(accuracy, name, str(tmp_path / name))
     yield {
@@ -104,12 +109,13 @@ def toy_arguments(tmp_path, monkeypatch):
         "thumbnails": tmp_path / "cifar/train",
         "photos": write_files(tmp_path / "photos", photos),
         "shards": tmp_path / "photos",
-        "model": str(tmp_path / "_VIT"),
+        "model": str(tmp_path / "_RESNET"),
         "out": tmp_path / "out",
         "plot": tmp_path / "plot.png",
+        "tuned_only": True,
         "inputs": ("small",),
         "recipes": ("tiny32_fast",),
-        "minutes": 2,
+        "minutes": 4,
         **dict.fromkeys(["rounds", "seeds"], 1),
         **dict.fromkeys(["batch", "steps", "times"], 2),
     }

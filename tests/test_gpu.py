@@ -60,7 +60,7 @@ class Reference:
         return torch.cat([tensor.flatten() for tensor in weights(run.path).values()])
 
 
-TOLERANCE = 0.1
+TOLERANCE = 0.05
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -78,7 +78,7 @@ def test_a_gpu_learns_what_a_cpu_does(stage, trained, tmp_path):
     assert reference.error() < TOLERANCE / 10
     assert reference.error(precision="auto") < TOLERANCE
     assert reference.error(precision="auto", compile=True) < TOLERANCE
-    assert reference.error(precision="fp16") < 5 * TOLERANCE  # it skips steps until it has found its loss scale
+    assert reference.error(precision="fp16") < 10 * TOLERANCE  # it skips steps until it has found its loss scale
 
 
 @needs_gpu

@@ -63,7 +63,7 @@ def test_a_published_encoder_works_as_init_and_passes_on_its_licence(trained, hu
     maekit.publish(model=train("classify", colours, tmp_path / "run", init="me/encoder"), repo="me/tuned")
     card = ModelCard(hub.repositories["me/tuned"]["files"]["README.md"].decode())
     assert (card.data.license, card.data.base_model) == ("cc-by-nc-4.0", "me/encoder")
-    assert "| MAE pretraining | 48 | 6 |" in card.text and "| Classification |" in card.text
+    assert "| mae: pretrain a ViT as a masked autoencoder | 48 | 6 |" in card.text and "| classify: " in card.text
 
 
 def test_nothing_is_replaced_or_made_public_unasked(trained, hub):

@@ -9,14 +9,16 @@ from operator import attrgetter
 import pytest
 import yaml
 from processes import ROOT
-from samples import COLOURS, SWIN, assert_same_weights, colour_folders, settings, train, weights, write_files
+from samples import COLOURS, SWIN, assert_same_weights, colour_folders, settings, train, write_files
 
 import maekit
 from maekit.cli.recipes import combine
 from maekit.common.settings import EXECUTION, flat_fields, names_of
 from maekit.data.sources import folders
 from maekit.models import load
+from maekit.report.page import Report
 from maekit.training.optim.schedule import OptimConfig
+from maekit.training.stage import Stage
 
 TIMINGS = ("images_per_s", "data_wait", "seconds")
 CNN = {"backbone": "test_resnet"}
@@ -32,7 +34,7 @@ SET_UPS = {
     "cnn, table": ("classify", {**CNN, "data": "{table}", "val": "{table}"}),
     "frozen, lars": (
         "classify",
-        {"init": "{mae}", "freeze_backbone": True, "optim": {"name": "lars", "schedule": "step"}},
+        {"init": "{mae}", "freeze_backbone": True, "optim": {"name": "lars", "schedule": "step"}, "steps": 10},
     ),
     "distill": ("distill", {"teacher": "{vit}", "unlabeled": "{other}", "cache": {"views": 1}}),
     "swin without labels": ("distill", {**SWIN, "teacher": "{vit}", "data": "{flat}", "loss": "hard"}),
@@ -49,7 +51,7 @@ TRIALS = {
     "batch_size": [6],
     "validate_every": [1],
     "seed": [1],
-    "backbone": ["vit_small_patch16_224"],
+    "backbone": ["test_vit"],
     "backbone_args": [{"drop_rate": 0.5}],
     "image_size": [24],
     "patch_size": [2, 4],
@@ -58,7 +60,7 @@ TRIALS = {
     "drop_path": [0.5],
     "skip_dropped_paths": [True],
     "ema": [0.9],
-    "optim.name": ["muon", "lars"],
+    "optim.name": ["lars", "adamw"],
     "optim.lr": [0.02],
     "optim.base_lr": [0.02],
     "optim.weight_decay": [0.9],
@@ -104,9 +106,8 @@ TRIALS = {
     "loss": ["hard", "soft"],
     "alpha": [0.2],
     "temperature": [4],
-    "cache.views": [2],
+    "cache.views": [1, 2],
     "cache.top_k": [1],
-    "cache.folder": ["{cache}"],
 }
 FLAGS = {
     flag: flag in names_of(getattr(maekit, stage).config_type, EXECUTION)
@@ -133,26 +134,32 @@ def places(tmp_path_factory, colours, trained):
         "shards": maekit.shard(data=colours, out=root / "shards", shard_size=8, workers=1),
         "table": root / "table/t.csv",
         "names": root / "names.txt",
-        "cache": root / "cache",
         **{name: trained(name).path for name in ("mae", "vit", "swin")},
     }
 
 
+@cache
+def parser_of(stage):
+    return Stage.parser(getattr(maekit, stage))
+
+
 def flags_of(set_up, out):
     stage, changes = SET_UPS[set_up]
-    keywords = settings(stage, out=out, **{"data": "{colours}", "steps": 5} | changes)
-    return getattr(maekit, stage).parser().from_keywords(keywords)
+    keywords = settings(stage, out=out, **{"data": "{colours}", "steps": 5, "device_batch_size": 8} | changes)
+    return parser_of(stage).from_keywords(keywords)
 
 
 def train_with(stage, flags, places):
     """The final weights, the model's description and the logged values."""
     flags = {name: value.format(**places) if isinstance(value, str) else value for name, value in flags.items()}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("maekit.training.run.render", lambda *_: "")  # drawing takes longer than training
+        patch.setattr(getattr(maekit, stage), "parser", lambda: parser_of(stage))
+        patch.setattr("maekit.training.run.render", lambda *_: "")  # reports take longer than this training
+        patch.setattr(getattr(maekit, stage).method_type, "report", lambda *_: Report())
         run = getattr(maekit, stage)(**flags)
     logged = [{name: value for name, value in record.items() if name not in TIMINGS} for record in run.metrics()]
     description = json.loads((run.model / "config.json").read_text())
-    return {name: tensor.tolist() for name, tensor in weights(run.path).items()}, description, logged
+    return hash((run.model / "model.safetensors").read_bytes()), description, logged
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +178,7 @@ def test_a_flag_changes_the_result_or_gets_a_notice_or_is_about_execution(flag, 
         command, flags = getattr(maekit, stage), flags_of(set_up, tmp_path / set_up)
         if flag not in dict(flat_fields(command.config_type)):
             continue
-        before, usual = unchanged(set_up), attrgetter(flag)(command.configure(flags))
+        before, usual = unchanged(set_up), attrgetter(flag)(command._resolve(parser_of(stage), flags)[0])
         value = next(value for value in TRIALS[flag] if value != usual)
         capsys.readouterr()
         try:
@@ -182,7 +189,7 @@ def test_a_flag_changes_the_result_or_gets_a_notice_or_is_about_execution(flag, 
         noticed = f"--{flag} has no effect" in capsys.readouterr().err
         outcomes[set_up] = "wrong" if changed == noticed else "acts" if changed else "noticed"
     assert "wrong" not in outcomes.values(), outcomes
-    assert "acts" in outcomes.values() or flag == "cache.folder", outcomes
+    assert "acts" in outcomes.values(), outcomes
 
 
 @pytest.mark.parametrize("given_in", ["flags", "own file", "recipe", "run folder"])

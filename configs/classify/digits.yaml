@@ -1,4 +1,4 @@
-# For the embedded 16-pixel digits, as in `maekit demo`.
+# For the embedded digits.
 backbone: vit_tiny_patch16_224
 image_size: 16
 patch_size: 4

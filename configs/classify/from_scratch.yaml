@@ -1,4 +1,4 @@
-# The default for photos without --init. Starting from trained weights nearly always does better. No accuracy measured.
+# A ResNet-18 for photos, without --init. Trained weights nearly always do better.
 backbone: resnet18
 crop: {min_scale: 0.35}
 augment: {operations: 2, magnitude: 7}

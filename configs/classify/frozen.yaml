@@ -1,4 +1,4 @@
-# The default with --freeze_backbone: only the head learns. No accuracy measured.
+# Trains only a head on --init.
 freeze_backbone: true
 crop: {min_scale: 0.5}
 epochs: 10

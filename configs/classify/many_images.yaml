@@ -1,4 +1,4 @@
-# The default with --init and 10,000 labelled images or more. No accuracy measured.
+# Fine-tunes --init on 10,000 labelled images or more.
 config: few_images
 crop: {min_scale: 0.25}
 augment: {magnitude: 9, erase: 0.25}

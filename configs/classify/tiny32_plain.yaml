@@ -1,5 +1,5 @@
-# The default for thumbnails without --init: the ViT of mae/tiny32, or any other model, with crops and flips only.
-# Measured on CIFAR-10: docs/performance.md.
+# 32-pixel images without --init, with crops and flips only.
+# Measured on CIFAR-10: 54.0%.
 backbone: vit_tiny_patch16_224
 backbone_args: {embed_dim: 128, depth: 6, num_heads: 4}
 image_size: 32

@@ -1,4 +1,5 @@
-# A student of 1.2 M parameters for 32-pixel images, with large patches so that it is quick. Results: docs/performance.md.
+# A student of 1.2 M parameters for 32-pixel images, with large patches so that it is quick.
+# Measured on CIFAR-10: 63.9% with the soft loss.
 backbone: vit_tiny_patch16_224
 backbone_args: {embed_dim: 128, depth: 6, num_heads: 4}
 image_size: 32

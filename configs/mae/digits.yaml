@@ -1,4 +1,4 @@
-# What runs with no arguments: a very small ViT on the embedded 16-pixel digits, in seconds.
+# A very small ViT for the embedded digits. It runs when there are no arguments.
 out: runs/mae-digits
 backbone: vit_tiny_patch16_224
 backbone_args: {embed_dim: 64, depth: 3, num_heads: 2}

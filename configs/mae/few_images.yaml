@@ -1,5 +1,4 @@
-# The default for under 20,000 photos: a small model and batch, so that there are enough steps. No accuracy measured.
-# With so few images, `--init facebook/vit-mae-base` is likely to do better.
+# For under 20,000 photos: a small model and batch, so that there are enough steps.
 config: vit_tiny
 decoder: {kind: cross, depth: 2}
 predict_ratio: 0.25

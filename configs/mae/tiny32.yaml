@@ -1,4 +1,5 @@
-# A ViT of 1.2 M parameters for 32-pixel images. Measured on CIFAR-10: docs/performance.md.
+# A ViT of 1.2 M parameters for 32-pixel images.
+# Measured on CIFAR-10: 77.0% after classify/tiny32.
 backbone: vit_tiny_patch16_224
 backbone_args: {embed_dim: 128, depth: 6, num_heads: 4}
 image_size: 32

@@ -1,4 +1,5 @@
-# mae/tiny32 on a short schedule, for classify/tiny32_fast. Measured on CIFAR-10: docs/performance.md.
+# tiny32 on a short schedule.
+# Measured on CIFAR-10: 73.5% after classify/tiny32_fast.
 config: tiny32
 local_start: true
 mask_ratio: 0.8

@@ -1,4 +1,4 @@
-# The paper's settings on ViT-S, with a decoder scaled down to match. The paper has no such model; no result measured.
+# The paper's settings on ViT-S, with a smaller decoder.
 config: vit_base
 backbone: vit_small_patch16_224
 decoder: {width: 256, depth: 4, heads: 8}

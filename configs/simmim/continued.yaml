@@ -1,4 +1,4 @@
-# The default with --init: adapt pretrained weights to your images, gently. No accuracy measured.
+# Adapts the weights of --init to your images, at a low learning rate.
 crop: {min_scale: 0.67}
 epochs: 50
 batch_size: 256

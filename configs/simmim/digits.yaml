@@ -1,4 +1,4 @@
-# What runs with no arguments: a very small Swin on the embedded 16-pixel digits, in seconds.
+# A very small Swin for the embedded digits. It runs when there are no arguments.
 out: runs/simmim-digits
 backbone: swin_tiny_patch4_window7_224
 backbone_args: {embed_dim: 32, depths: [2, 2], num_heads: [1, 2]}

@@ -1,4 +1,4 @@
-# The default for under 100,000 photos: a small batch, so that there are enough steps. No accuracy measured.
+# For under 100,000 photos: a small batch, so that there are enough steps.
 config: swin_tiny_fast
 epochs: 200
 batch_size: 64

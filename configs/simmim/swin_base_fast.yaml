@@ -1,5 +1,4 @@
-# Pretrains at 128 px with window 4; fine-tune at full size as usual. FastMIM found no loss at this size, but with HOG
-# targets where ours are pixels. We have measured speed only.
+# swin_base at 128 px with window 4. Fine-tune it at full size as usual.
 config: swin_base
 image_size: 128
 window_size: 4

@@ -1,3 +1,3 @@
-# The paper's Swin-B settings on a smaller Swin. No result measured.
+# The paper's settings on Swin-S.
 config: swin_base
 backbone: swin_small_patch4_window7_224

@@ -1,4 +1,5 @@
-# A three-stage Swin of 1.3 M parameters for 32-pixel images. It hides 8-pixel squares. Results: docs/performance.md.
+# A three-stage Swin of 1.3 M parameters for 32-pixel images. It hides 8-pixel squares.
+# Measured on CIFAR-10: 59.3% after classify/tiny32_plain.
 backbone: swin_tiny_patch4_window7_224
 backbone_args: {embed_dim: 48, depths: [2, 2, 2], num_heads: [2, 4, 8]}
 image_size: 32

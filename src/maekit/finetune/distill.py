@@ -90,7 +90,8 @@ class Distill(SupervisedMethod):
         spec = self.classifier_spec(_student(backbone_spec(config, self.init)), classes, teacher.spec.multi_label)
         model = self.starting_model(spec)
         label_loss = self.label_loss(spec, labelled)
-        self.objective = Distillation(model, label_loss, config.loss, config.alpha, config.temperature, labelled_share)
+        alpha = config.alpha if labelled or spec.is_distilled else 0.5  # both losses are then the same one
+        self.objective = Distillation(model, label_loss, config.loss, alpha, config.temperature, labelled_share)
         self.teacher = Teacher(teacher, classes, self.augmenter.normaliser, runtime)
 
         self.cache = None

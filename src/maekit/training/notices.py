@@ -71,6 +71,9 @@ def _of_data(trainer: Trainer) -> Unused:
     if not any(source and source.has_fields for source in [*trained_on, method.val]):
         for name in ("image_field", "label_field", "label_separator"):
             yield f"source.{name}", "it is for tables, Hub data sets and other tools' tars"
-    if not method.objective.spec.classes:
+    reads_labels = any(sampler.class_ids for sampler in method.samplers) or (
+        method.val and method.objective.spec.classes
+    )
+    if not reads_labels:
         for name in ("label_field", "label_separator", "class_names"):
-            yield f"source.{name}", "this stage reads no labels"
+            yield f"source.{name}", "this run reads no labels"

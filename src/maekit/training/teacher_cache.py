@@ -11,7 +11,7 @@ from torch import Tensor
 
 from maekit.common.errors import require
 from maekit.common.files import cache_folder, digest
-from maekit.common.settings import LOCATION
+from maekit.common.settings import EXECUTION
 from maekit.data.batch import Batch
 from maekit.training.method import Method
 from maekit.training.microbatches import keeps_pairs
@@ -29,7 +29,7 @@ class CacheConfig:
     """How many epochs of different views to make. Later epochs replay them. By default there is no cache."""
     top_k: int = 10
     """How many of the teacher's scores to keep per view. The other classes share what is left."""
-    folder: str | None = field(default=None, metadata=LOCATION)
+    folder: str | None = field(default=None, metadata=EXECUTION)
     """Where to keep the cache. By default, in maekit's cache folder."""
 
     def __post_init__(self) -> None:
