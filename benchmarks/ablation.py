@@ -1,4 +1,4 @@
-"""What each lever adds at equal time, on CIFAR-10's tuning images. Finished runs are reused."""
+"""What each technique adds at equal time, on CIFAR-10's tuning images. Finished runs are reused."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ _SMALL_FIRST = {"early_sizes": [20, 20, 20, 20]}
 _MUON = {"optim": {"lr": 3e-3, "head_scale": 3}}
 _ADAMW = {"name": "adamw", "lr": 1.5e-3}  # the best rate in the peer's search
 _PIXELS = {"decoder": {"hog": 0.0}}
-# Each row adds one lever to the row above.
+# Each row adds one technique to the row above.
 _PRETRAINING = {
     "paper decoder, AdamW": {
         "decoder": {"kind": "self", "depth": 2, "hog": 0.0},
@@ -35,7 +35,7 @@ _FINETUNING = {
 
 
 def main(cifar: Path, out: Path = Path("runs/cifar"), pretraining: float = 70, finetuning: float = 20) -> None:
-    """Add the levers one at a time.
+    """Add the techniques one at a time.
 
     Args:
         cifar: A folder with train/ and val/ class folders.
@@ -54,24 +54,26 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), pretraining: float = 70, f
         "compile": False,
     }
     steps = {
-        lever: steps_in(finetuning, maekit.classify, runs / f"classify, {lever}", **classify, **settings)
-        for lever, settings in _FINETUNING.items()
+        technique: steps_in(finetuning, maekit.classify, runs / f"classify, {technique}", **classify, **settings)
+        for technique, settings in _FINETUNING.items()
     }
 
-    def finetuned(encoder: str, lever: str) -> tuple[RunFolder, str]:
-        settings = {"init": runs / encoder, "steps": steps[lever], **classify, **_FINETUNING[lever]}
-        run = maekit.classify(out=runs / f"{encoder}, then {lever}", **settings)
+    def finetuned(encoder: str, technique: str) -> tuple[RunFolder, str]:
+        settings = {"init": runs / encoder, "steps": steps[technique], **classify, **_FINETUNING[technique]}
+        run = maekit.classify(out=runs / f"{encoder}, then {technique}", **settings)
         return run, f"{maekit.evaluate(model=run, data=tuning).top1:.1f}"
 
-    for lever, settings in _PRETRAINING.items():
-        length = steps_in(pretraining, maekit.mae, runs / lever, **mae | settings)
-        encoder = maekit.mae(out=runs / lever, steps=length, **mae | settings)
+    for technique, settings in _PRETRAINING.items():
+        length = steps_in(pretraining, maekit.mae, runs / technique, **mae | settings)
+        encoder = maekit.mae(out=runs / technique, steps=length, **mae | settings)
         probe = maekit.probe(model=encoder, data=labelled, val=tuning, pool="mean").linear_top1
-        rows.append((f"mae: {lever}", *_cost(encoder), finetuned(lever, "progressive resolution")[1], f"{probe:.1f}"))
-    for lever in _FINETUNING:
-        run, top1 = finetuned("HOG", lever)
-        rows.append((f"classify: {lever}", *_cost(run), top1, "-"))
-    show_table(["lever", "steps", "seconds", "fine-tuned top1", "linear probe"], rows)
+        rows.append(
+            (f"mae: {technique}", *_cost(encoder), finetuned(technique, "progressive resolution")[1], f"{probe:.1f}")
+        )
+    for technique in _FINETUNING:
+        run, top1 = finetuned("HOG", technique)
+        rows.append((f"classify: {technique}", *_cost(run), top1, "-"))
+    show_table(["technique", "steps", "seconds", "fine-tuned top1", "linear probe"], rows)
 
 
 def _cost(run: RunFolder) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from maekit.models.load import load_model
 from maekit.models.spec import Model, ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss, LinearProbe
 from maekit.objectives.distillation import Distillation
+from maekit.objectives.logits import training_logits
 from maekit.objectives.mae.decoders import DecoderConfig
 from maekit.objectives.mae.initialise import initialise_encoder
 from maekit.objectives.mae.model import MaskedAutoencoder
@@ -246,3 +247,19 @@ def test_the_linear_probes_norm_is_folded_into_the_plain_model():
         "fc.weight",
         "fc.bias",
     }
+
+
+@pytest.mark.parametrize("architecture", [VIT["backbone"], DISTILLED_DEIT, "vit_small_patch14_reg4_dinov2"])
+def test_skipping_unread_tokens_changes_no_output_or_gradient(architecture):
+    network, images = (
+        randomised(new_model(architecture, (16, 16), VIT_ARGS, classes=CLASSES).network),
+        torch.randn(3, 3, 16, 16),
+    )
+    lengths = []
+    network.blocks[-1].mlp.register_forward_hook(lambda module, inputs, output: lengths.append(output.shape[1]))
+    short, whole = training_logits(network, images), network(images)
+    assert lengths == [network.num_prefix_tokens, network.num_prefix_tokens + 16]
+    torch.testing.assert_close(short, whole)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.sum(), list(network.parameters())) for each in (short, whole))
+    )

@@ -231,3 +231,11 @@ def test_choosing_a_recipe_opens_nothing_twice(stage, trained, colours, tmp_path
     monkeypatch.setattr(folders, "files_source", lambda *args: opened.update([args[0]]) or list_files(*args))
     getattr(maekit, stage)(data=colours, out=tmp_path, steps=1, **flags)
     assert list(opened.values()) == [1] * (3 if stage == "distill" else 2)
+
+
+def test_flags_are_judged_with_the_recipe_and_the_weights(trained, colours, tmp_path, capsys):
+    assert maekit.mae(data=colours, out=tmp_path / "a", steps=1, mask_ratio=0.2, decoder={"width": 72}).model.exists()
+    train("mae", colours, tmp_path / "b", init=trained("mae_cross"), decoder={"hog": 0})
+    assert "--decoder.hog has no effect: the decoder comes from --init" in capsys.readouterr().err
+    with pytest.raises(maekit.MaekitError, match="Use `maekit simmim`"):
+        train("mae", colours, tmp_path / "c", init=trained("simmim"))

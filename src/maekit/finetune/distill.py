@@ -16,7 +16,6 @@ from maekit.data.sources.labels import labelled_part
 from maekit.data.sources.source import Source
 from maekit.finetune.comparison import compare
 from maekit.finetune.supervised import SupervisedConfig, SupervisedMethod, numbered_classes
-from maekit.inference.predictor import Predictor
 from maekit.models.load import require_classifier
 from maekit.models.spec import ModelSpec, build, distilled_architecture, vit_architecture, vit_shape
 from maekit.objectives.distillation import Distillation, TeacherLoss
@@ -84,13 +83,13 @@ class Distill(SupervisedMethod):
         teacher = require_classifier(inputs.model(config.teacher), config.teacher)
         require(
             teacher.spec.multi_label or not self.is_multi_label(labelled),
-            f"The data has several labels per image, but the teacher {config.teacher} gives one.",
+            f"The data or --multi_label asks for several labels per image, but the teacher {config.teacher} gives one.",
         )
         classes = list(labelled.label_counts.classes) if labelled else teacher.spec.classes
         spec = self.classifier_spec(_student(backbone_spec(config, self.init)), classes, teacher.spec.multi_label)
         model = self.starting_model(spec)
         label_loss = self.label_loss(spec, labelled)
-        alpha = config.alpha if labelled or spec.is_distilled else 0.5  # both losses are then the same one
+        alpha = config.alpha if labelled or spec.is_distilled else 0.5  # else it would only change the rounding
         self.objective = Distillation(model, label_loss, config.loss, alpha, config.temperature, labelled_share)
         self.teacher = Teacher(teacher, classes, self.augmenter.normaliser, runtime)
 
@@ -112,7 +111,7 @@ class Distill(SupervisedMethod):
     def report(self, folder: RunFolder) -> Report:
         if self.cache:
             say(f"The teacher ran on {self.cache.misses:,} batches, and the cache gave {self.cache.hits:,}.")
-        student = Predictor(self.model, self.runtime)
+        student = self.predictor(self.objective.network)
         shown = self.val or self.samplers[-1].source
         metrics = self.measure(student.network) if self.val else None
         table = compare(self.teacher, student, shown, metrics)
@@ -129,9 +128,16 @@ class Distill(SupervisedMethod):
                 yield name, "no image that is trained on has a label"
             if not spec.is_distilled:
                 yield "alpha", "without labels, the student's one head learns from the teacher alone"
+        elif config.alpha == 1:
+            yield "label_smoothing", "--alpha 1 leaves out the labels"
+        elif config.alpha == 0:
+            for name in ("loss", "temperature"):
+                yield name, "--alpha 0 leaves out the teacher"
+        if spec.multi_label:
+            yield "multi_label", "the student is multi-label because its teacher is"
         if config.loss == "hard":
             yield "temperature", "it is for --loss soft"
-        if config.loss == "hard" or spec.multi_label or config.cache.top_k >= len(spec.classes):
+        if config.loss == "hard" or spec.multi_label:
             yield "cache.top_k", "every score that the loss reads is kept"
         if not self.cache:
             for name in ("cache.top_k", "cache.folder"):
@@ -169,12 +175,12 @@ class Distill(SupervisedMethod):
         if labelled and unlabelled:  # even, so that mixup never blends a labelled image with an unlabelled one
             require(rows >= 4, "With --unlabeled, --batch_size must be at least 4.")
             labelled_rows = 2 * min(rows // 2 - 1, max(1, round(rows * (1 - config.unlabeled_share) / 2)))
-        repeats, lanes = config.augment.repeats, config.source.open_shards
+        shared = config.augment.repeats, config.source.open_shards
         samplers = []
         if labelled:
-            samplers.append(Sampler(labelled, labelled_rows, config.seed, numbered_classes(labelled), repeats, lanes))
+            samplers.append(Sampler(labelled, labelled_rows, config.seed, numbered_classes(labelled), *shared))
         if unlabelled:
-            samplers.append(Sampler(unlabelled, rows - labelled_rows, config.seed + 1, None, repeats, lanes))
+            samplers.append(Sampler(unlabelled, rows - labelled_rows, config.seed + 1, None, *shared))
         return samplers
 
 

@@ -11,8 +11,7 @@ from maekit.data.augment.augmenter import AugmentConfig
 from maekit.data.sources.labels import class_ids
 from maekit.data.sources.source import Source
 from maekit.inference.metrics import Metrics, measure
-from maekit.inference.predictor import Predictor
-from maekit.models.spec import Model, ModelSpec
+from maekit.models.spec import ModelSpec
 from maekit.objectives.classification import LabelLoss
 from maekit.report.figures import classifier_report
 from maekit.report.page import Report
@@ -75,11 +74,12 @@ class SupervisedMethod(Method):
 
     def measure(self, network: nn.Module) -> Metrics:
         assert self.val is not None
-        return measure(Predictor(Model(self.objective.spec, network), self.runtime), self.val, self.val_ids)
+        return measure(self.predictor(network), self.val, self.val_ids)
 
     def report(self, folder: RunFolder) -> Report:
         metrics = self.measure(self.objective.network) if self.val else None
-        return classifier_report(Predictor(self.model, self.runtime), self.val or self.samplers[-1].source, metrics)
+        shown = self.val or self.samplers[-1].source
+        return classifier_report(self.predictor(self.objective.network), shown, metrics)
 
     def unused_settings(self) -> Unused:
         config = self.config

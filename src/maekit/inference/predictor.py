@@ -85,5 +85,9 @@ class Predictor:
         return features.flatten(1, 2) if channels_last else features.flatten(2).transpose(1, 2)
 
     def _features(self, images: Tensor) -> Tensor:
-        with torch.no_grad(), self.runtime.autocast(), explained_failures("Lower --batch_size."):
+        with (
+            torch.no_grad(),
+            self.runtime.autocast(),
+            explained_failures("Lower --batch_size, or in training --device_batch_size."),
+        ):
             return tree_map(Tensor.float, self.network.forward_features(images))

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from maekit.data.batch import Batch
 from maekit.models.spec import Model, heads
+from maekit.objectives.logits import training_logits
 from maekit.objectives.objective import Objective
 
 
@@ -48,7 +49,7 @@ class Classification(Objective):
         self.label_loss = label_loss
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self.label_loss(self.network(batch.images), batch.targets)}
+        return {"loss": self.label_loss(training_logits(self.network, batch.images), batch.targets)}
 
 
 class LinearProbe(Objective):

@@ -9,6 +9,7 @@ from torch import Tensor
 from maekit.data.batch import Batch
 from maekit.models.spec import Model
 from maekit.objectives.classification import LabelLoss
+from maekit.objectives.logits import training_logits
 from maekit.objectives.objective import Objective
 
 TeacherLoss = Literal["hard", "soft"]
@@ -37,7 +38,7 @@ class Distillation(Objective):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         assert batch.teacher_logits is not None
-        outputs = self.network(batch.images)
+        outputs = training_logits(self.network, batch.images)
         # A student without the distillation token learns both losses through its one head.
         class_logits, distill_logits = outputs if isinstance(outputs, tuple) else (outputs, outputs)
         teacher_loss = self.teacher_loss(distill_logits.float(), batch.teacher_logits)

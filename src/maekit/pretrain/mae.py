@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from maekit.common.errors import require
 from maekit.common.settings import flat_fields
 from maekit.models.adapt import resample_positions
-from maekit.models.spec import ModelSpec, Pretraining
+from maekit.models.spec import Pretraining
 from maekit.objectives.mae.decoders import DecoderConfig
 from maekit.objectives.mae.initialise import initialise_encoder, start_local
 from maekit.objectives.mae.model import MaskedAutoencoder
@@ -36,10 +36,7 @@ class MaeConfig(PretrainConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.mask_ratio < 1, "--mask_ratio must be between 0 and 1.")
-        require(
-            self.predict_ratio is None or 0 < self.predict_ratio <= self.mask_ratio,
-            "--predict_ratio must be above 0 and at most --mask_ratio.",
-        )
+        require(self.predict_ratio is None or 0 < self.predict_ratio < 1, "--predict_ratio must be between 0 and 1.")
 
     def recipe_for_photos(self, count: int) -> str:
         return next((recipe for limit, recipe in _RECIPES_BY_COUNT if count < limit), "vit_base")
@@ -52,7 +49,12 @@ class Mae(MaskedPretraining):
 
     def __init__(self, config: MaeConfig, inputs: Inputs, runtime: Runtime) -> None:
         super().__init__(config, inputs, runtime)
-        self.inherited = self.init.spec.pretraining if self.init and self.init.decoder else None
+        spec = backbone_spec(config, self.init)
+        require(not spec.is_swin, "MAE drops patches, which a Swin cannot. Use `maekit simmim` (pretrain/simmim.py).")
+        require(spec.is_plain_vit, f"MAE needs a plain ViT, such as vit_base_patch16_224, not {spec.architecture}.")
+        self.inherited = (
+            self.init.spec.pretraining if self.init and self.init.spec.decoder_kind and self.init.decoder else None
+        )
         self.decoder = decoder = self._decoder_config()
         normalise = config.norm_pix_loss
         if normalise is None:
@@ -64,7 +66,8 @@ class Mae(MaskedPretraining):
             mask_ratio=config.mask_ratio,
             norm_pix_loss=normalise,
         )
-        model = self.starting_model(self._encoder_spec(pretraining))
+        spec = replace(spec, args=spec.args_without_pooling, classes=(), multi_label=False, pretraining=pretraining)
+        model = self.starting_model(spec)
         if self.init is None:
             initialise_encoder(model.network)
         predict_ratio = config.predict_ratio if decoder.kind == "cross" else None
@@ -83,6 +86,8 @@ class Mae(MaskedPretraining):
         if self.decoder.kind == "self":
             yield "predict_ratio", "the paper's decoder attends to all hidden patches, so it predicts them all"
             yield "decoder.hog", "the paper's decoder predicts only pixels"
+        if (self.config.predict_ratio or 0) > self.config.mask_ratio:
+            yield "predict_ratio", "it is above --mask_ratio, so every hidden patch is predicted"
         if self.init:
             yield "local_start", "the weights come from --init"
         if self.inherited:
@@ -94,12 +99,6 @@ class Mae(MaskedPretraining):
             return DecoderConfig(**self.inherited["decoder"])
         # With pixels alone, the paper's decoder can be exported to transformers.
         return self.config.decoder if self.config.decoder.kind == "cross" else replace(self.config.decoder, hog=0.0)
-
-    def _encoder_spec(self, pretraining: Pretraining) -> ModelSpec:
-        spec = backbone_spec(self.config, self.init)
-        require(not spec.is_swin, "MAE drops patches, which a Swin cannot. Use `maekit simmim` (pretrain/simmim.py).")
-        require(spec.is_plain_vit, f"MAE needs a plain ViT, such as vit_base_patch16_224, not {spec.architecture}.")
-        return replace(spec, args=spec.args_without_pooling, classes=(), multi_label=False, pretraining=pretraining)
 
 
 mae = Stage("mae", MaeConfig, Mae)

@@ -11,7 +11,6 @@ from maekit.common.console import say
 from maekit.common.errors import require
 from maekit.common.files import atomic
 from maekit.data.sources.digits import DIGITS
-from maekit.inference.predictor import Predictor
 from maekit.objectives.masking import MaskedObjective
 from maekit.report.figures import attention_picture, reconstructions
 from maekit.report.page import Report
@@ -78,7 +77,7 @@ class MaskedPretraining(Method):
         """A lower loss does not mean better features, so the last weights are kept whatever it says."""
         assert self.val is not None
         totals = torch.zeros(2, dtype=torch.float64, device=self.runtime.device)
-        for batch in Predictor(self.model, self.runtime).batches(self.val, None):
+        for batch in self.predictor(network).batches(self.val, None):
             with torch.no_grad(), self.runtime.autocast():
                 totals[0] += self.objective.eval()(batch)["loss"] * len(batch)
                 totals[1] += len(batch)
@@ -88,7 +87,7 @@ class MaskedPretraining(Method):
     def report(self, folder: RunFolder) -> Report:
         if self.runtime.rank:
             return Report()
-        predictor = Predictor(self.model, self.runtime)
+        predictor = self.predictor(self.objective.network)
         shown = self.val or self.samplers[0].source
         picture = reconstructions(self.objective, predictor, shown, _RECONSTRUCTIONS, self.config.seed)
         with atomic(folder.path / "reconstructions.png") as scratch:

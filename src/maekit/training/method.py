@@ -11,6 +11,7 @@ from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
 from maekit.data.batch import Batch
 from maekit.data.loading.sampler import Sampler
 from maekit.data.sources.source import Source
+from maekit.inference.predictor import Predictor
 from maekit.models.adapt import transfer
 from maekit.models.spec import Model, ModelSpec
 from maekit.objectives.objective import Objective
@@ -65,6 +66,9 @@ class Method:
         if self.init:
             self.init_notes = transfer(self.init, model, str(self.config.init), keep_head=keep_head)
         return model
+
+    def predictor(self, network: nn.Module) -> Predictor:
+        return Predictor(Model(self.objective.spec, network), self.runtime, self.config.device_batch_size)
 
     def sampler(self, source: Source, class_ids: Mapping[str, int] | None = None, repeats: int = 1) -> Sampler:
         """Whole batches from one source. They are no larger than it, so that an epoch is at least one step."""

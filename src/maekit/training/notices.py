@@ -13,12 +13,14 @@ def notices(trainer: Trainer, given: Settings) -> Iterator[str]:
     checks = (_of_optimiser(trainer), _of_model(trainer), _of_data(trainer), trainer.method.unused_settings())
     reasons = dict(unused for check in checks for unused in check)
     for name, reason in reasons.items():
-        if given.get(name):  # switching off what is off anyway needs no notice
+        if given.get(name) is not None and given[name] is not False:  # a switch that is off is never untrue
             yield f"--{name} has no effect: {reason}."
 
     schedule = trainer.schedule
     if given.get("batch_size", 0) > schedule.batch_size:
         yield f"--batch_size is cut to the {schedule.batch_size} images that there are."
+    if given.get("optim.min_lr", 0) > schedule.peak:
+        yield "--optim.min_lr is cut to the peak learning rate, so the rate never falls."
     if "optim.warmup_epochs" in given and schedule.warmup_is_cut:
         yield "--optim.warmup_epochs is cut to a fifth of the run."
 

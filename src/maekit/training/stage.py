@@ -31,7 +31,7 @@ class Stage(Command[P, RunFolder]):
         config, given, inputs = self._resolve(parser, flags)
         given = {name: value for name, value in given.items() if name not in parser.implied}
         with Runtime(config) as runtime:
-            return run_method(self.name, self.method_type(config, inputs, runtime), given)
+            return self.run(self.name, self.method_type(config, inputs, runtime), given)
 
     def configure(self, keywords: Mapping[str, Any]) -> Any:
         """The config that a call with these keywords would train with."""

@@ -95,16 +95,16 @@ def open_cache(method: Method, cache: CacheConfig, teacher: Teacher) -> OutputCa
     require(not resized, "--cache.views replays whole views, so it cannot be used with --early_sizes.")
     batch_size = sum(sampler.rows for sampler in method.samplers)
     class_count = len(spec.classes)
-    taught = teacher.predictor.model.spec
+    teacher_spec = teacher.predictor.model.spec
     key = digest(
         _CACHE_VERSION,
         [
             teacher.checksum,
-            taught.architecture,
-            taught.args,
-            taught.image_size,
-            taught.mean,
-            taught.std,
+            teacher_spec.architecture,
+            teacher_spec.args,
+            teacher_spec.image_size,
+            teacher_spec.mean,
+            teacher_spec.std,
             runtime.precision,
         ],
         [(s.source.fingerprint, s.source.modified, s.rows, s.order.lanes) for s in method.samplers],

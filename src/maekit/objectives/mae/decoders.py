@@ -36,10 +36,6 @@ class DecoderConfig:
 
     def __post_init__(self) -> None:
         require(min(self.width, self.depth, self.heads) > 0, "The decoder's width, depth and heads must be positive.")
-        require(
-            self.width % self.heads == 0 and self.width % 4 == 0,
-            f"--decoder.width {self.width} must be a multiple of 4 and of --decoder.heads {self.heads}.",
-        )
         require(0 <= self.hog < 1, "--decoder.hog must be at least 0 and below 1.")
 
 
@@ -90,6 +86,10 @@ class Decoder(nn.Module):
 
     def __init__(self, config: DecoderConfig, context_width: int, grid: Size, outputs: int) -> None:
         super().__init__()
+        require(
+            config.width % config.heads == 0 and config.width % 4 == 0,
+            f"--decoder.width {config.width} must be a multiple of 4 and of --decoder.heads {config.heads}.",
+        )
         self.grid = grid
         self.grad_checkpointing = False
         self.mask_token = nn.Parameter(torch.randn(1, 1, config.width) * 0.02)
