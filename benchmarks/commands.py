@@ -13,7 +13,7 @@ from PIL import Image
 import maekit
 from benchmarks.race import command_seconds
 from maekit.common.console import show_table
-from maekit.data.sources.folders import find_files
+from maekit.data.sources.listing import Listing
 
 # Images, classes, their format and size, and the steps of each training stage.
 _INPUTS = {"small": (60, 3, "png", (75, 50), 2), "large": (20_000, 500, "jpg", (160, 120), 20)}
@@ -56,7 +56,7 @@ def _commands(images: Path, out: Path, steps: int) -> Iterator[tuple[str, dict[s
 
 
 def _cut_up(photos: Path, out: Path, count: int, classes: int, ending: str, size: tuple[int, int]) -> Path:
-    whole = [Image.open(photos / file).convert("RGB") for file in itertools.islice(find_files(photos), 50)]
+    whole = [Image.open(photos / file).convert("RGB") for file in itertools.islice(Listing(photos).images, 50)]
     for number, (x, y) in enumerate(np.random.default_rng(0).random((count, 2))):
         photo, folder = whole[number % classes % len(whole)], out / f"class{number % classes}"
         left, top = int(x * (photo.width - size[0])), int(y * (photo.height - size[1]))

@@ -17,8 +17,8 @@ from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
 from maekit.data.shards.manifest import MANIFEST
 from maekit.data.shards.tar_shard import index_name
-from maekit.data.sources.discover import Sources
-from maekit.data.sources.folders import find_files
+from maekit.data.sources.listing import Listing
+from maekit.data.sources.sources import Sources
 
 _SHARD_COUNTS, _BATCHES = (100, 1000, 10_000), 100
 _SHARD_WRITER_LOOP = """
@@ -34,7 +34,7 @@ with webdataset.ShardWriter(sys.argv[2] + "/%06d.tar", maxcount=10000, verbose=0
 
 def pack(thumbnails: Path, times: int = 10) -> None:
     """Time whole packing commands on some class folders, and on that many times as many images."""
-    files, rows = list(find_files(thumbnails)), []
+    files, rows = list(Listing(thumbnails).images), []
     with tempfile.TemporaryDirectory(dir=thumbnails.parent) as scratch:
         for copies in (1, times):
             tree = Path(scratch) / f"images{copies}"

@@ -12,7 +12,7 @@ from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
 from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
-from maekit.data.sources.discover import Sources
+from maekit.data.sources.sources import Sources
 from maekit.models.spec import ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss
 

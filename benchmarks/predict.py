@@ -7,14 +7,15 @@ import torch
 
 from benchmarks.race import DEVICE, ON_GPU, Round, lasting_runtime, race
 from maekit.commands.predict import PredictConfig, predictions
-from maekit.data.sources.folders import files_source, find_files
+from maekit.data.sources.files import Files, files_source
+from maekit.data.sources.listing import Listing
 from maekit.inference.predictor import Predictor
 from maekit.models.load import load_classifier
 
 
 def main(photos: Path, model: str = "google/vit-base-patch16-224", images: int = 32, rounds: int = 3) -> None:
     """Time `predict` against the image-classification pipeline at several batch sizes."""
-    files = list(find_files(photos))[:images]
+    files = list(Listing(photos).images)[:images]
     contenders = {"maekit": partial(ours, model, photos, files)}
     for batch_size in (32, 256) if ON_GPU else (1, 8, 32):
         contenders[f"pipeline, batch {batch_size}"] = partial(peer, model, photos, files, batch_size, torch.float32)
@@ -25,7 +26,7 @@ def main(photos: Path, model: str = "google/vit-base-patch16-224", images: int =
 def ours(model: str, folder: Path, files: list[str]) -> Round:
     config = PredictConfig(model=model, data=str(folder))
     predictor = Predictor(load_classifier(model), lasting_runtime())
-    source = files_source("photos", folder, files, [()] * len(files))
+    source = files_source("photos", Files(folder, files, [()] * len(files)))
     return lambda: len(list(predictions(predictor, source, config)))
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import tarfile
+from collections import Counter
 
 import numpy as np
 import torch
@@ -13,8 +14,8 @@ import maekit
 from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
-from maekit.data.sources.discover import Sources
-from maekit.data.sources.source import SourceOptions
+from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.sources import Sources
 from maekit.models.spec import Model, ModelSpec, build
 from maekit.training.microbatches import split_batch
 
@@ -112,8 +113,26 @@ def assert_same_weights(first, second, tolerance=0.0):
 
 def listing(source, **options):
     """Path to labels and bytes, for all of a source."""
-    opened = [shard.open() for shard in Sources(SourceOptions(**options)).open(str(source)).shards]
+    whole = Sources(SourceOptions(**options)).open(str(source))
+    if whole.label_problem:
+        raise maekit.MaekitError(whole.label_problem)
+    opened = [shard.open() for shard in whole.shards]
     return {path: (each.labels[i], each.read(i)) for each in opened for i, path in enumerate(each.paths)}
+
+
+def understood(source, **options):
+    """Each split's images per class. Unlabelled ones count under None."""
+    found = {}
+    for split, open_split in Sources(SourceOptions(**options)).splits(str(source)).items():
+        if problem := open_split().label_problem:
+            raise maekit.MaekitError(problem)
+        found[split] = dict(Counter("+".join(labels) or None for labels in open_split().labels()))
+    return found
+
+
+def tree(root, *names):
+    """A different small JPEG under each name."""
+    return write_files(root, {name: jpeg(seed) for seed, name in enumerate(names)})
 
 
 def labels_of(source, **options):

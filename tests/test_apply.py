@@ -17,6 +17,7 @@ import maekit
 from maekit import MaekitError
 from maekit.data.sources.labels import match_classes
 from maekit.inference import probes
+from maekit.inference.histograms import ScoreHistograms
 from maekit.models.folder import save_model
 from maekit.models.spec import Model, ModelSpec, build, unnamed_classes
 
@@ -62,6 +63,23 @@ def test_eleven_images_count_once_on_any_number_of_processes(trained, muddled):
     results = [result for count in (1, 2, 3, 4) for result in on_ranks(count, evaluate, **flags)]
     assert results[0]["count"] == 11
     assert all(result == results[0] for result in results)
+
+
+@pytest.mark.parametrize(("classes", "tolerance"), [(5, 1e-3), (20_000, 0.3)])
+def test_multi_label_measures_from_histograms_match_scikit_learn(classes, tolerance):
+    generator = torch.Generator().manual_seed(0)
+    targets = torch.zeros(300, classes, dtype=torch.bool)
+    targets[:, :5] = torch.rand(300, 5, generator=generator) < 0.2
+    logits = 3 * torch.randn(300, classes, generator=generator) + 4 * targets - 3
+    histograms = ScoreHistograms(classes, torch.device("cpu"))
+    for rows in torch.arange(300).split(64):
+        histograms.add(logits[rows], targets[rows])
+    *counts, precision = histograms.totals()
+    assert np.array_equal(counts, [mask.sum(0) for mask in (targets, logits > 0, targets & (logits > 0))])
+    assert precision == pytest.approx(
+        100 * sklearn.metrics.average_precision_score(targets[:, :5], logits[:, :5]), abs=tolerance
+    )
+    assert histograms.counts.nbytes <= 2**26
 
 
 def test_imagenet_labels_may_be_names_indices_or_synsets(tmp_path):

@@ -24,6 +24,9 @@ from maekit.training.run_folder import RunFolder
         ("mae --optim.lr fast", "optim.lr"),
         ("mae --config typo.yaml", "typo.yaml:2"),
         ("mae --config broken.yaml", "broken.yaml"),
+        ("mae --config latin.yaml", "latin.yaml is not UTF-8"),
+        ("mae --epochs inf", "--epochs must be a finite number"),
+        ("mae --optim.betas [0.9,.nan]", "--optim.betas must be a finite number"),
         ("mae --config vit_bass", "The recipes are"),
         ("mae --data nowhere", "nowhere does not exist"),
         ("mae --data empty", "empty holds no images"),
@@ -48,7 +51,10 @@ from maekit.training.run_folder import RunFolder
 )
 def test_bad_input_is_one_line_before_any_training(line, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(
-        write_files(tmp_path, {"typo.yaml": b"optim:\n  rate: 1\n", "broken.yaml": b"a: [", "empty/x.txt": b""})
+        write_files(
+            tmp_path,
+            {"typo.yaml": b"optim:\n  rate: 1\n", "latin.yaml": b"# \xe9", "broken.yaml": b"a: [", "empty/x.txt": b""},
+        )
     )
     stage, *flags = shlex.split(line)
     with pytest.raises(SystemExit) as stop:

@@ -29,9 +29,9 @@ SET_UPS = {
     "mae": ("mae", {}),
     "cross decoder, shards, validation": ("mae", {**CROSS, "data": "{shards}", "val": "{other}"}),
     "continued mae": ("mae", {"init": "{mae}"}),
-    "simmim": ("simmim", {"drop_path": 0.2}),
+    "simmim": ("simmim", {"drop_path": 0.2, "data": "{splits}"}),
     "vit": ("classify", {"drop_path": 0.2, "optim": {"lr": None, "base_lr": 0.1}, **RAND_AUGMENT}),
-    "cnn, table": ("classify", {**CNN, "data": "{table}", "val": "{table}"}),
+    "cnn, table": ("classify", {**CNN, "data": "{table}"}),
     "frozen, lars": (
         "classify",
         {"init": "{mae}", "freeze_backbone": True, "optim": {"name": "lars", "schedule": "step"}, "steps": 10},
@@ -80,6 +80,9 @@ TRIALS = {
     "source.label_separator": ["e"],
     "source.class_names": ["{names}"],
     "source.open_shards": [3],
+    "source.labels": ["{relabelled}"],
+    "source.splits": [False],
+    "source.group_field": ["shade"],
     "augment.repeats": [2],
     "augment.operations": [4],
     "augment.magnitude": [2],
@@ -126,10 +129,17 @@ def places(tmp_path_factory, colours, trained):
     ]
     write_files(root, {"table/t.csv": "\n".join(["file_name,mirror,label,shade", *rows[2:]]).encode()})
     write_files(root, {"names.txt": b"red\ngreen\nblue"})
+    uneven = colour_folders(colour_folders(root / "uneven", 6), 12, {"red": COLOURS["red"]})
+    lines = (f"{file},{list(COLOURS)[n % 3]}\n" for n, file in enumerate(sorted(uneven.glob("*/*"))))
+    (root / "relabelled.csv").write_text("".join(lines))
+    for split, each in (("train", 5), ("test", 9)):
+        colour_folders(root / "splits" / split, each, {name: (*colour[:2], each) for name, colour in COLOURS.items()})
     return {
-        "colours": colour_folders(colour_folders(root / "uneven", 6), 12, {"red": COLOURS["red"]}),
-        "other": colour_folders(root / "other", 7),
-        "small": colour_folders(root / "small", 5),
+        "colours": uneven,
+        "relabelled": root / "relabelled.csv",
+        "splits": root / "splits",
+        "other": colour_folders(root / "other", 7, {name: (9, *colour[1:]) for name, colour in COLOURS.items()}),
+        "small": colour_folders(root / "small", 5, {name: (8, *colour[1:]) for name, colour in COLOURS.items()}),
         "flat": write_files(root / "flat", {f"{n}.jpg": file.read_bytes() for n, file in enumerate(files)}),
         "shards": maekit.shard(data=colours, out=root / "shards", shard_size=8, workers=1),
         "table": root / "table/t.csv",
@@ -177,6 +187,8 @@ def test_a_flag_changes_the_result_or_gets_a_notice_or_is_about_execution(flag, 
     for set_up, (stage, _) in SET_UPS.items():
         command, flags = getattr(maekit, stage), flags_of(set_up, tmp_path / set_up)
         if flag not in dict(flat_fields(command.config_type)):
+            continue
+        if flag == "source.splits" and flags["data"] != "{splits}":  # it holds already where there are no splits
             continue
         before, usual = unchanged(set_up), attrgetter(flag)(command._resolve(parser_of(stage), flags)[0])
         value = next(value for value in TRIALS[flag] if value != usual)

@@ -15,8 +15,9 @@ import maekit
 from maekit import MaekitError
 from maekit.data.shards.packer import Packer
 from maekit.data.shards.tar_index import scan_tar
-from maekit.data.sources.discover import Sources
-from maekit.data.sources.source import SourceOptions
+from maekit.data.sources.discover import discover
+from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.sources import Sources
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 PNG = encoded(noisy((9, 9, 9), 0), "PNG")
@@ -188,7 +189,7 @@ def test_img2dataset_shards_are_counted_from_their_statistics_and_captions_are_n
     assert labels_of(tmp_path) == {"0.jpg": ()}
     assert labels_of(tmp_path, label_field="kind") == {"0.jpg": ("cat",)}
     write_files(tmp_path, {"00000_stats.json": b'{"successes": 4}'})
-    assert Sources().open(str(tmp_path)).count == 4
+    assert discover(str(tmp_path), SourceOptions()).counts == {"train": 4}
     with pytest.raises(MaekitError, match="counts beside it say 4"):
         listing(tmp_path)
 

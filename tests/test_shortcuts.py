@@ -16,7 +16,7 @@ from maekit import MaekitError
 from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
-from maekit.data.sources.discover import Sources
+from maekit.data.sources.sources import Sources
 from maekit.models.load import load_model
 from maekit.models.spec import ModelSpec, build
 from maekit.objectives.drop_path import skip_dropped_paths

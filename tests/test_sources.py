@@ -2,15 +2,11 @@ import json
 
 import datasets
 import pytest
-from samples import encoded, jpeg, labels_of, listing, noisy, read_csv, train, write_files
+from samples import encoded, jpeg, labels_of, listing, noisy, read_csv, train, tree, write_files
 
 import maekit
 from maekit import MaekitError
-from maekit.data.sources.discover import Sources
-
-
-def tree(root, *names):
-    return write_files(root, {name: jpeg(seed) for seed, name in enumerate(names)})
+from maekit.data.sources.sources import Sources
 
 
 def test_awkward_names_stay_distinct_through_packing_training_and_prediction(tmp_path):
@@ -122,7 +118,6 @@ def test_tables_as_people_save_them(tmp_path, name, text):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"a.jpg,cat\n", "no header"),
         (b"file_name,label\na.jpg,cat\na.jpg,dog\n", "line 3.*listed again"),
         (b"file_name,label\na.jpg,cat,dog\n", "line 2: more cells"),
         (b'file_name,label\na.jpg,"cat\nb.jpg,dog\n', "never closed"),

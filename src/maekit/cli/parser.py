@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, set_parsing_settings
 
-from maekit.common.errors import MaekitError
+from maekit.common.errors import MaekitError, require
+from maekit.common.files import read_text
 from maekit.common.settings import MAIN, Settings, flat_fields, names_of
 
 
@@ -47,11 +49,15 @@ class Parser:
         return self._parse(self._parser.parse_object, _as_yaml_values(keywords))
 
     def from_file(self, file: Path) -> Settings:
+        read_text(file)  # for its plain message
         return self._parse(self._parser.parse_path, str(file))
 
     def build(self, settings: Settings) -> Any:
         values = self._parser.get_defaults()
         for name, value in settings.items():
+            numbers = value if isinstance(value, tuple | list) else [value]
+            finite = all(math.isfinite(number) for number in numbers if isinstance(number, float))
+            require(finite, f"--{name} must be a finite number.")
             values[name] = value
         return self.config_type(**vars(self._parser.instantiate(values)))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from maekit.cli.parser import Parser
 from maekit.common.errors import require
+from maekit.common.outputs import is_run_folder
 from maekit.common.settings import Settings
 
 _HERE = Path(__file__).parents[1]
@@ -43,10 +44,11 @@ def read_recipe(parser: Parser, stage: str, file: Path, depth: int = 0) -> tuple
     """A recipe's settings, on top of those that its `config` key names, and which of them the user wrote."""
     require(depth < _DEEPEST_RECIPE, f"{file} builds on itself through `config:`.")
     settings = parser.from_file(file)
-    is_ours = file.resolve().parent == _CONFIGS.resolve() / stage or (
-        file.name == "config.yaml" and file.with_name("run.json").exists()
-    )
-    written = set() if is_ours else set(settings)
+    is_of_run = file.name == "config.yaml" and is_run_folder(file.parent)
+    if is_of_run:  # wherever the run has been moved to
+        settings["out"] = str(file.parent)
+    is_shipped = file.resolve().parent == _CONFIGS.resolve() / stage
+    written = set() if is_of_run or is_shipped else set(settings)
     if (base := settings.pop("config", None)) is None:
         return settings, written
     lower, written_below = read_recipe(parser, stage, find_recipe(stage, base, file.parent), depth + 1)

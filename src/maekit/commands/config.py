@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from maekit.common.errors import require_positive
 from maekit.common.settings import MAIN
-from maekit.data.sources.source import SourceOptions
+from maekit.data.sources.options import SourceOptions
 from maekit.runtime.devices import DeviceConfig
 
 

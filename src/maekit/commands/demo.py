@@ -1,6 +1,6 @@
 """The `demo` command: the whole pipeline on the embedded digits, offline."""
 
-import shutil
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from maekit.commands.evaluate import evaluate
 from maekit.commands.publish import publish
 from maekit.commands.shard import shard
 from maekit.common.console import say, show_table
-from maekit.common.files import atomic
+from maekit.common.files import write_text
 from maekit.common.settings import MAIN
 from maekit.data.sources.digits import digits_folder
 from maekit.finetune.classify import classify
@@ -30,14 +30,14 @@ class DemoConfig:
 def run(config: DemoConfig) -> Path:
     """Returns the student's report."""
     out, digits = Path(config.out).expanduser(), digits_folder()
-    shards, labelled, val = (str(path) for path in (out / "shards", out / "labelled", digits / "val"))
+    shards, labelled, val = (str(path) for path in (out / "shards", out / "labelled.jsonl", digits / "val"))
 
     _announce("1/6 Pack all the training images")
     shard(data=str(digits / "train"), out=shards)
     _announce("2/6 Pretrain a ViT on them, without labels")
     encoder = mae(config="digits", data=shards, out=str(out / "mae"))
     _announce(f"3/6 Fine-tune it on {_LABELS_PER_CLASS} labelled images of each digit")
-    _copy_some(digits / "train", Path(labelled))
+    _list_some(digits / "train", Path(labelled))
     teacher = classify(config="digits", init=str(encoder.path), data=labelled, val=val, out=str(out / "classify"))
     _announce("4/6 Distil it into a smaller student, with the unlabelled images too")
     student = distill(
@@ -62,14 +62,10 @@ def _announce(text: str) -> None:
     say(f"== {text}")
 
 
-def _copy_some(source: Path, target: Path) -> None:
-    if target.exists():
-        return
-    with atomic(target, durable=False) as scratch:
-        for folder in source.iterdir():
-            (scratch / folder.name).mkdir(parents=True)
-            for file in sorted(folder.iterdir())[:_LABELS_PER_CLASS]:
-                shutil.copy(file, scratch / folder.name)
+def _list_some(images: Path, table: Path) -> None:
+    """A table, as copies of the images could be taken for the user's own data."""
+    files = [file for folder in sorted(images.iterdir()) for file in sorted(folder.iterdir())[:_LABELS_PER_CLASS]]
+    write_text(table, "".join(json.dumps({"file_name": str(file), "label": file.parent.name}) + "\n" for file in files))
 
 
 demo = Command("demo", DemoConfig, run)

@@ -13,10 +13,11 @@ import pyarrow.parquet as parquet
 from maekit.cli.command import Command
 from maekit.commands.config import InferenceConfig
 from maekit.common.console import say
-from maekit.common.files import atomic, output_file
+from maekit.common.files import atomic
+from maekit.common.outputs import EMBEDDING_COLUMNS, output_file
 from maekit.common.settings import MAIN
-from maekit.data.sources.discover import Sources
 from maekit.data.sources.source import Source
+from maekit.data.sources.sources import Sources
 from maekit.inference.predictor import Predictor
 from maekit.models.load import load_model
 from maekit.runtime.devices import single_process
@@ -35,9 +36,10 @@ class EmbedConfig(InferenceConfig):
 
 
 def run(config: EmbedConfig) -> Path:
-    out = output_file(config.out, ".parquet", config.data)
+    sources = Sources(config.source)
+    source = sources.everything(config.data)
+    out = output_file(config.out, ".parquet", sources.files)
     with single_process(config, "embed") as runtime:
-        source = Sources(config.source).everything(config.data)
         predictor = Predictor(load_model(config.model), runtime, config.batch_size)
         groups = _row_groups(predictor, source, config)
         first = next(groups)  # its schema is the file's
@@ -65,7 +67,7 @@ def _table(paths: list[str], features: np.ndarray) -> pa.Table:
     column = pa.array(features.ravel())
     for length in reversed(features.shape[1:]):
         column = pa.FixedSizeListArray.from_arrays(column, length)
-    return pa.table({"path": [path.encode(errors="backslashreplace").decode() for path in paths], "embedding": column})
+    return pa.table([[path.encode(errors="backslashreplace").decode() for path in paths], column], EMBEDDING_COLUMNS)
 
 
 embed = Command("embed", EmbedConfig, run)

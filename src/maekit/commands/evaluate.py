@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from maekit.cli.command import Command
 from maekit.commands.config import InferenceConfig
 from maekit.common.console import is_first_process, say, show_table
-from maekit.data.sources.discover import EVALUATION, Sources
-from maekit.data.sources.labels import class_ids, labelled_part
+from maekit.data.sources.labels import class_ids
+from maekit.data.sources.sources import EVALUATION, Sources
 from maekit.inference.metrics import Metrics, measure
 from maekit.inference.predictor import Predictor
 from maekit.models.load import load_classifier
@@ -26,12 +26,11 @@ class EvaluateConfig(InferenceConfig):
 
 def run(config: EvaluateConfig) -> Metrics:
     with Runtime(config) as runtime:
-        everything = Sources(config.source).open(config.data, EVALUATION)
-        source = labelled_part(everything)
+        sources = Sources(config.source)
+        source = sources.with_labels(sources.open(config.data, EVALUATION))
         model = load_classifier(config.model)
         ids = class_ids(source, model.spec.classes, model.spec.label_aliases())
-        left_out = "" if source is everything else f", leaving out {everything.count - source.count:,} without a label"
-        say(f"Evaluating {source.count:,} images of {source.name} in {runtime.precision}{left_out}.")
+        say(f"Evaluating {source.count:,} images of {source.name} in {runtime.precision}.")
         return measure(Predictor(model, runtime, config.batch_size), source, ids, "evaluate")
 
 

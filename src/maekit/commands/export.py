@@ -10,7 +10,8 @@ import torch
 from maekit.cli.command import Command
 from maekit.common.console import say
 from maekit.common.errors import require
-from maekit.common.files import atomic, empty_folder, output_file
+from maekit.common.files import atomic
+from maekit.common.outputs import empty_folder, output_file
 from maekit.common.settings import MAIN
 from maekit.models.convert.checks import require_same, trial_images
 from maekit.models.convert.to_onnx import write_onnx

@@ -11,16 +11,15 @@ from maekit.cli.command import Command
 from maekit.commands.config import InferenceConfig
 from maekit.common.console import say
 from maekit.common.errors import require, require_positive
-from maekit.common.files import atomic, output_file
+from maekit.common.files import atomic
+from maekit.common.outputs import PREDICTION_COLUMNS, output_file
 from maekit.common.settings import MAIN
-from maekit.data.sources.discover import Sources
 from maekit.data.sources.source import Source
-from maekit.data.sources.tables import as_text_cell
+from maekit.data.sources.sources import Sources
+from maekit.data.sources.table_file import as_text_cell
 from maekit.inference.predictor import Predictor
 from maekit.models.load import load_classifier
 from maekit.runtime.devices import single_process
-
-_HEADER = ["path", "label", "score"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,15 +40,10 @@ class PredictConfig(InferenceConfig):
 
 
 def run(config: PredictConfig) -> Path | None:
-    out = None if config.out is None else output_file(config.out, ".csv", config.data)
-    if out and out.exists():
-        with out.open(errors="replace") as file:  # it may be someone's label table
-            first = file.readline().strip()
-        require(
-            first in ("", ",".join(_HEADER)), f"{out} holds something other than predictions. Choose another --out."
-        )
+    sources = Sources(config.source)
+    source = sources.everything(config.data)
+    out = None if config.out is None else output_file(config.out, ".csv", sources.files)
     with single_process(config, "predict") as runtime:
-        source = Sources(config.source).everything(config.data)
         predictor = Predictor(load_classifier(config.model), runtime, config.batch_size)
         rows = predictions(predictor, source, config)
         if out is None:
@@ -80,7 +74,7 @@ def predictions(predictor: Predictor, source: Source, config: PredictConfig) -> 
 
 def _write(file: TextIO, rows: Iterator[tuple[str, str, str]]) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(_HEADER)
+    writer.writerow(PREDICTION_COLUMNS)
     writer.writerows(rows)
 
 

@@ -10,8 +10,8 @@ from maekit.commands.config import InferenceConfig
 from maekit.common.console import show_table
 from maekit.common.errors import MaekitError, require, require_positive
 from maekit.common.files import cache_folder
-from maekit.data.sources.discover import Sources
 from maekit.data.sources.labels import class_ids
+from maekit.data.sources.sources import Sources
 from maekit.inference.predictor import Pooling, Predictor
 from maekit.inference.probes import extract_features, knn_predictions, linear_predictions
 from maekit.models.load import load_model

@@ -15,7 +15,7 @@ from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from maekit.cli.command import Command
 from maekit.common.console import say
 from maekit.common.errors import MaekitError, first_line, require
-from maekit.common.files import empty_folder
+from maekit.common.outputs import CURVES, empty_folder
 from maekit.common.settings import MAIN
 from maekit.models.convert.checks import require_same, trial_images
 from maekit.models.folder import CARD, DECODER, PICKLED_WEIGHTS, PREPROCESSOR, read_history, save_model
@@ -23,8 +23,7 @@ from maekit.models.load import load_model, model_folder
 from maekit.report.card import render_card
 from maekit.report.plots import curves
 
-_CURVES = "curves.png"
-_STALE_FILES = {DECODER, _CURVES, PICKLED_WEIGHTS, PREPROCESSOR}  # of a model that is replaced
+_STALE_FILES = {DECODER, CURVES, PICKLED_WEIGHTS, PREPROCESSOR}  # of a model that is replaced
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +88,7 @@ def _build_upload(config: PublishConfig, folder: Path) -> list[Path]:
         require_same(load_model(str(folder)).network(images), model.network(images), "The folder to upload")
     history = read_history(source) if (source := model_folder(config.model)) else []
     if history:
-        curves(history).save(folder / _CURVES)
+        curves(history).save(folder / CURVES)
     card = render_card(model, config.repo, config.license or model.spec.license, bool(history))
     (folder / CARD).write_text(card, encoding="utf-8")
     return sorted(folder.iterdir())

@@ -6,10 +6,11 @@ from pathlib import Path
 from maekit.cli.command import Command
 from maekit.common.console import say
 from maekit.common.errors import require
-from maekit.common.files import atomic, output_file
+from maekit.common.files import atomic
+from maekit.common.outputs import mark_picture, output_file
 from maekit.common.settings import MAIN
-from maekit.data.sources.discover import EVALUATION, Sources
-from maekit.data.sources.source import SourceOptions
+from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.sources import EVALUATION, Sources
 from maekit.inference.predictor import Predictor
 from maekit.models.load import load_model
 from maekit.objectives.pretrained import masked_objective
@@ -42,8 +43,9 @@ class ReconstructConfig:
 
 
 def run(config: ReconstructConfig) -> Path:
-    out = output_file(config.out, ".png", config.data)
-    source = Sources(config.source).open(config.data, EVALUATION)
+    sources = Sources(config.source)
+    source = sources.open(config.data, EVALUATION)
+    out = output_file(config.out, ".png", sources.files)
     model = load_model(config.model)
     require(model.decoder, f"{config.model} has no decoder. Name a model that `maekit mae` or `maekit simmim` made.")
     with single_process(DeviceConfig(), "reconstruct") as runtime:
@@ -51,6 +53,7 @@ def run(config: ReconstructConfig) -> Path:
         picture = reconstructions(objective, Predictor(model, runtime), source, config.count, config.seed)
     with atomic(out) as scratch:
         picture.save(scratch, "PNG")
+    mark_picture(out)
     say(f"Wrote {out}.")
     return out
 

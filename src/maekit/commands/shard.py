@@ -9,15 +9,19 @@ from filelock import FileLock, Timeout
 from maekit.cli.command import Command
 from maekit.common.console import Bar, say
 from maekit.common.errors import MaekitError, require, require_positive
-from maekit.common.files import cache_folder, digest, empty_folder, remove_partials, write_json
+from maekit.common.files import cache_folder, digest, remove_partials, write_json
+from maekit.common.outputs import empty_folder
 from maekit.common.parallel import parallel_map
 from maekit.common.settings import MAIN
 from maekit.data.images.unreadable import Unreadable
 from maekit.data.shards.location import Location
-from maekit.data.shards.manifest import MANIFEST, UNFINISHED, ListedSplit, manifest_json, packed_from
+from maekit.data.shards.manifest import MANIFEST, UNFINISHED, ListedSplit, is_packed_from, manifest_json
 from maekit.data.shards.packer import Encoding, Packer
-from maekit.data.sources.discover import Sources
-from maekit.data.sources.source import LabelCounts, Labels, Source, SourceOptions, natural_order
+from maekit.data.sources.content import content_digest
+from maekit.data.sources.discover import discover
+from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.source import LabelCounts, Labels, Source, natural_order
+from maekit.data.sources.sources import Sources
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,12 +58,13 @@ def run(config: ShardConfig) -> Path:
     fingerprints = {split: source.fingerprint for split, source in sources.items()}
     origin = digest(fingerprints, config.max_side, config.shard_size, config.seed)
     origin = digest(origin, config.quality) if config.quality else origin
+    content = digest([content_digest(source, labelled=False) for source in sources.values()], config.source.group_field)
     try:
         with FileLock(cache_folder("locks") / digest(out.resolve()), timeout=0):
             if (out / UNFINISHED).exists():
                 _clear_unfinished(out)
-            if packed_from(Location(str(out))) == origin:
-                for open_split in Sources().splits(str(out)).values():
+            if is_packed_from(Location(str(out)), origin, content):
+                for open_split in discover(str(out), SourceOptions()).splits.values():
                     open_split()  # raises if a shard has since gone missing or changed
                 say(f"{out} already holds these shards.")
             else:
@@ -68,7 +73,7 @@ def run(config: ShardConfig) -> Path:
                     f"{out} holds shards of other images, or with another --max_side, --quality, --shard_size or "
                     "--seed. Choose a new --out.",
                 )
-                _pack(config, sources, empty_folder(config.out), origin)
+                _pack(config, sources, empty_folder(config.out), origin, content)
     except Timeout:
         raise MaekitError(f"Another process is packing into {out}. Wait for it, or choose a new --out.") from None
     return out
@@ -84,7 +89,7 @@ def _clear_unfinished(out: Path) -> None:
     (out / UNFINISHED).unlink()
 
 
-def _pack(config: ShardConfig, sources: dict[str, Source], out: Path, origin: str) -> None:
+def _pack(config: ShardConfig, sources: dict[str, Source], out: Path, origin: str, content: str) -> None:
     # One list for all splits, so that the index in `.cls` means the same in each.
     stated = dict.fromkeys(name for source in sources.values() for name in source.known_classes)
     found = {name for source in sources.values() for name in source.label_counts.classes}
@@ -106,7 +111,7 @@ def _pack(config: ShardConfig, sources: dict[str, Source], out: Path, origin: st
                 labels += written.labels
                 bar.advance(written.shard.count + len(written.unreadable))
             splits[split] = ListedSplit(shards, LabelCounts.of(labels, classes))
-    write_json(out / MANIFEST, manifest_json(splits, origin))
+    write_json(out / MANIFEST, manifest_json(splits, origin, content))
     (out / UNFINISHED).unlink()
     unreadable.summarise()
     for split, listed in splits.items():

@@ -92,7 +92,7 @@ class Bar:
 
 
 def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
-    with Bar(title, total) as bar:
+    with Bar(title, total, hidden=not total) as bar:
         for item in items:
             yield item
             bar.advance()

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from maekit.common.errors import MaekitError, require
+from maekit.common.errors import MaekitError
 
 PARTIAL = ".partial"
 
@@ -57,21 +57,6 @@ def remove_partials(folder: Path) -> None:
     """Clear away what killed writers left. Only for the holder of a folder's lock."""
     for path in folder.glob(f".*{PARTIAL}"):
         _remove(path)
-
-
-def output_file(out: str, ending: str, source: str = "") -> Path:
-    path = Path(out).expanduser()
-    require(path.suffix.lower() == ending and not path.is_dir(), f"--out {out} must name a {ending} file.")
-    require(path.resolve() != Path(source).expanduser().resolve(), f"--out {out} is the input. Choose another file.")
-    return path
-
-
-def empty_folder(out: str) -> Path:
-    path = Path(out).expanduser()
-    require(
-        not path.exists() or (path.is_dir() and not any(path.iterdir())), f"{out} is not empty. Choose a new --out."
-    )
-    return path
 
 
 def cache_folder(kind: str) -> Path:

@@ -5,10 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context, parent_process
 from typing import Any, TypeVar
 
 from joblib import cpu_count
+
+from maekit.common.errors import MaekitError
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -25,6 +28,10 @@ def parallel_map(work: Callable[[Job], Result], jobs: Sequence[Job], workers: in
     pool = ProcessPoolExecutor(workers, context, initializer=_start_worker, initargs=(work,))
     try:
         yield from pool.map(_do, jobs)
+    except BrokenProcessPool:
+        raise MaekitError(
+            "A worker process died, most likely out of memory. Run the same command with fewer --workers."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 

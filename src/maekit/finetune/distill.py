@@ -11,9 +11,8 @@ from maekit.common.errors import MaekitError, require, require_positive
 from maekit.common.settings import LOCATION, MAIN
 from maekit.data.batch import Batch
 from maekit.data.loading.sampler import Sampler
-from maekit.data.sources.discover import TRAINING, UNLABELLED
-from maekit.data.sources.labels import labelled_part
 from maekit.data.sources.source import Source
+from maekit.data.sources.sources import TRAINING, UNLABELLED
 from maekit.finetune.comparison import compare
 from maekit.finetune.supervised import SupervisedConfig, SupervisedMethod, numbered_classes
 from maekit.models.load import require_classifier
@@ -160,13 +159,14 @@ class Distill(SupervisedMethod):
         """Labelled, unlabelled and validation images."""
         config, sources = self.config, self.inputs.sources
         unlabelled = None if config.unlabeled is None else sources.open(config.unlabeled, UNLABELLED)
-        if unlabelled is None and not (only := config.first_source(self.inputs)).label_counts.labelled:
-            unlabelled = only
+        first = config.first_source(self.inputs)
+        if unlabelled is None and not first.label_counts.labelled and not first.label_problem:
+            unlabelled = first
         elif config.data is not None:
             labelled, val = sources.labelled(config.data, config.val, config.val_share)
             return labelled, unlabelled, val
         val = sources.validation(None, config.val)
-        return None, unlabelled, val and labelled_part(val)
+        return None, unlabelled, val and sources.with_labels(val)
 
     def _samplers(self, labelled: Source | None, unlabelled: Source | None) -> list[Sampler]:
         config = self.config

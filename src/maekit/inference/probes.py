@@ -16,6 +16,8 @@ from maekit.data.sources.source import Source
 from maekit.inference.predictor import Pooling, Predictor
 
 _CHUNK = 4096
+_SCORES_AT_ONCE = 2**22
+_HISTORY_VALUES = 2**24  # what L-BFGS may keep of its past steps
 _KNN_TEMPERATURE = 0.07
 _LBFGS_ROUNDS, _LBFGS_STEPS = 10, 20
 _CONVERGED = 1e-5  # a fall in the loss
@@ -27,9 +29,11 @@ class Features:
     vectors: np.ndarray  # (images, width), mapped from a file
     labels: Tensor
 
-    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for start in range(0, len(self.labels), _CHUNK):
-            rows = slice(start, start + _CHUNK)
+    def chunks(self, classes: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
+        """With fewer rows where each needs a score for many classes."""
+        size = max(1, min(_CHUNK, _SCORES_AT_ONCE // classes))
+        for start in range(0, len(self.labels), size):
+            rows = slice(start, start + size)
             yield torch.from_numpy(self.vectors[rows]).to(self.labels.device), self.labels[rows]
 
 
@@ -64,21 +68,24 @@ def linear_predictions(known: Features, unknown: Features, class_count: int, l2:
         [weight, bias],
         max_iter=_LBFGS_STEPS,
         tolerance_change=_CONVERGED,
-        history_size=20,
+        history_size=max(3, min(20, _HISTORY_VALUES // weight.numel())),
         line_search_fn="strong_wolfe",
     )
 
-    def logits(vectors: Tensor) -> Tensor:
-        return F.linear((vectors - mean) * scale, (weight * stretch) @ axes.T, bias)
+    def logits(vectors: Tensor, plain_weight: Tensor) -> Tensor:
+        return F.linear((vectors - mean) * scale, plain_weight, bias)
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        total = l2 / 2 * (weight * stretch).square().sum() / count
+        mapped = (weight * stretch) @ axes.T
+        plain_weight = mapped.detach().requires_grad_()  # so that the chunks' gradients are mapped back only once
+        total = l2 / 2 * plain_weight.square().sum() / count
         total.backward()
-        for vectors, labels in known.chunks():
-            loss = F.cross_entropy(logits(vectors), labels, reduction="sum") / count
+        for vectors, labels in known.chunks(class_count):
+            loss = F.cross_entropy(logits(vectors, plain_weight), labels, reduction="sum") / count
             loss.backward()
             total = total.detach() + loss.detach()
+        mapped.backward(plain_weight.grad)
         return total
 
     loss = math.inf
@@ -86,13 +93,18 @@ def linear_predictions(known: Features, unknown: Features, class_count: int, l2:
         before, loss = loss, float(optimiser.step(objective))
         if before - loss < _CONVERGED:
             break
-    return torch.cat([logits(vectors).argmax(dim=1) for vectors, _ in unknown.chunks()])
+    with torch.no_grad():
+        fitted = (weight * stretch) @ axes.T
+        found = [
+            best for vectors, _ in unknown.chunks(class_count) for best in logits(vectors, fitted).argmax(1).tolist()
+        ]
+    return unknown.labels.new_tensor(found)
 
 
 def knn_predictions(known: Features, unknown: Features, class_count: int, neighbours: int) -> Tensor:
     """Votes weighted by cosine similarity (Wu et al., 2018)."""
     predictions = []
-    for queries, _ in unknown.chunks():
+    for queries, _ in unknown.chunks(class_count):
         queries = F.normalize(queries)
         nearest, voters = queries[:, :0], known.labels.new_empty(len(queries), 0)
         for vectors, labels in known.chunks():
@@ -101,5 +113,5 @@ def knn_predictions(known: Features, unknown: Features, class_count: int, neighb
             nearest, kept = candidates.topk(min(neighbours, candidates.shape[1]))
             voters = torch.cat([voters, labels[places]], dim=1).gather(1, kept)
         votes = queries.new_zeros(len(queries), class_count).scatter_add(1, voters, (nearest / _KNN_TEMPERATURE).exp())
-        predictions.append(votes.argmax(dim=1))
-    return torch.cat(predictions)
+        predictions += votes.argmax(dim=1).tolist()
+    return unknown.labels.new_tensor(predictions)

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from maekit.common.errors import MaekitError, require_known_version
+from maekit.common.errors import MaekitError, first_line, require_known_version
 from maekit.common.files import atomic
 from maekit.models.spec import Model, ModelSpec, require_architecture, unnamed_classes
 
@@ -30,7 +31,12 @@ def save_model(model: Model, folder: Path, history: list[dict[str, Any]] | None 
 
 
 def save_weights(weights: dict[str, Tensor], file: Path) -> None:
-    save_file({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, file, metadata={"format": "pt"})
+    try:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, file, {"format": "pt"})
+    except SafetensorError as error:
+        raise MaekitError(
+            f"Could not write {file.name}: {first_line(error)}. Free some space and run it again."
+        ) from None
     file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
 
 

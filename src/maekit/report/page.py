@@ -39,7 +39,7 @@ def render(
     return environment.get_template("report.html.jinja").render(
         title=title,
         summary=summary,
-        curves=curves(thinned(records)),
+        curves=records and curves(thinned(records)),
         report=report,
         confusion_picture=confusion_picture(matrix) if len(matrix) > _LARGEST_TABLE else None,
         confusions=[(row, column, errors[row, column]) for row, column in commonest if errors[row, column]],

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as distributed
 
-from maekit.common.errors import STOP_SIGNALS
+from maekit.common.errors import STOP_SIGNALS, MaekitError, Stopped
 from maekit.runtime.devices import Runtime
 from maekit.runtime.processes import under_launcher
 
@@ -32,11 +32,15 @@ class SaveSignals:
             self._handlers = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        if self._vote and error_type is None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._vote and error is None:
             self._vote[0].wait()
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        if self._signal and isinstance(error, Exception) and not isinstance(error, MaekitError):
+            # The signal has also ended something that the step needed, such as the compiler.
+            cause = signal.Signals(self._signal).name
+            raise Stopped(f"Stopped by {cause} inside a step. The same command resumes.", self._signal) from None
 
     def poll(self) -> tuple[int, bool]:
         """The signal to stop for, or 0, and whether a checkpoint is due. Every process calls it once per step."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from maekit.common.errors import require, require_positive
 from maekit.common.settings import EXECUTION, LOCATION, MAIN
 from maekit.data.loading.views import CropConfig
-from maekit.data.sources.source import SourceOptions
+from maekit.data.sources.options import SourceOptions
 from maekit.runtime.devices import DeviceConfig
 from maekit.training.gpu import GpuConfig
 from maekit.training.inputs import Inputs

@@ -7,8 +7,10 @@ from typing import Any
 
 import yaml
 
+from maekit.common.files import digest
 from maekit.common.settings import EXECUTION, LOCATION, Settings, flat_fields, names_of
 from maekit.data.shards.location import without_secrets
+from maekit.data.sources.content import content_digest
 from maekit.data.sources.source import Source
 from maekit.models.checkpoint import weights_checksum
 from maekit.training.config import TrainConfig
@@ -33,10 +35,17 @@ def run_identity(stage: str, method: Method) -> dict[str, Any]:
         "stage": stage,
         "the data": "+".join(_described(sampler.source) for sampler in method.samplers),
         "the validation data": method.val and _described(method.val),
+        "the data's content": _content(method),
         "the starting weights": method.init and weights_checksum(method.init.network),
         **method.identity(),
         **deciding_settings(method.config),
     }
+
+
+def _content(method: Method) -> str:
+    sources = [(sampler.source, sampler.class_ids is not None) for sampler in method.samplers]
+    sources += [(method.val, bool(method.objective.spec.classes))] if method.val else []
+    return digest([content_digest(source, labelled) for source, labelled in sources])[:12]
 
 
 def _described(source: Source) -> str:

@@ -5,8 +5,9 @@ from functools import cache
 
 from maekit.common.errors import UnreadableImage
 from maekit.data.images.decode import read_header
-from maekit.data.sources.discover import Sources
-from maekit.data.sources.source import Source, SourceOptions, a_few_files
+from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.source import Source, a_few_files
+from maekit.data.sources.sources import Sources
 from maekit.models.load import load_model
 
 THUMBNAIL_SIDE = 64  # pixels

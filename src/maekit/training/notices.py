@@ -1,8 +1,10 @@
 """Telling the user which of their settings cannot act. A shipped recipe's are dropped without a word."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from maekit.common.settings import Settings, flat_fields
+from maekit.data.sources.options import FOLDERS
 from maekit.objectives.drop_path import SkippingBlock
 from maekit.training.gpu import GpuConfig
 from maekit.training.method import Unused
@@ -73,9 +75,12 @@ def _of_data(trainer: Trainer) -> Unused:
     if not any(source and source.has_fields for source in [*trained_on, method.val]):
         for name in ("image_field", "label_field", "label_separator"):
             yield f"source.{name}", "it is for tables, Hub data sets and other tools' tars"
+    table = trainer.config.source.labels
+    if table != FOLDERS and not any(file.name == Path(table or "").name for file in method.inputs.sources.files):
+        yield "source.labels", "it is for folders of images, and must name some of them"
     reads_labels = any(sampler.class_ids for sampler in method.samplers) or (
         method.val and method.objective.spec.classes
     )
     if not reads_labels:
-        for name in ("label_field", "label_separator", "class_names"):
+        for name in ("label_field", "label_separator", "class_names", "labels", "group_field"):
             yield f"source.{name}", "this run reads no labels"

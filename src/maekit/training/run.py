@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
@@ -25,10 +24,9 @@ from maekit.training.trackers import tracking
 from maekit.training.trainer import Trainer
 
 
-def run_method(stage: str, method: Method, given: Settings) -> RunFolder:
+def run_method(stage: str, method: Method, folder: RunFolder, given: Settings) -> RunFolder:
     """`given` holds the settings that the user chose, as opposed to a shipped recipe."""
     config, runtime = method.config, method.runtime
-    folder = RunFolder(Path(config.out or f"runs/{stage}").expanduser())
     require(config.steps or config.epochs, "Give the length of the run, with --epochs or --steps.")
     require(not config.tracker or find_spec(config.tracker), f"--tracker needs `pip install {config.tracker}`.")
     with ExitStack() as stack, explained_failures("Lower --device_batch_size, or add --activation_checkpointing."):
@@ -60,7 +58,7 @@ def run_method(stage: str, method: Method, given: Settings) -> RunFolder:
 def _save_results(trainer: Trainer, summary: dict[str, str], report: Report) -> None:
     method, folder = trainer.method, trainer.folder
     records = folder.metrics()
-    if not report.results and records[-1]["loss"] is not None:
+    if not report.results and records and records[-1].get("loss") is not None:
         report = replace(report, results={"loss": records[-1]["loss"]})
     entry = {
         "stage": trainer.stage,
@@ -71,10 +69,11 @@ def _save_results(trainer: Trainer, summary: dict[str, str], report: Report) -> 
         "results": dict(report.results),
         **method.lineage(),
     }
+    title = f"{trainer.stage}: {folder.path.resolve().name}"
+    summary = summary | {"time": str(timedelta(seconds=round(trainer.meter.seconds)))}
+    write_text(folder.report, render(title, summary, records, report, trainer.unreadable.files))
+
+    # The model comes last, as it marks the run as finished.
     model = method.model
     spec = replace(model.spec, lineage=(*model.spec.lineage, entry))
     save_model(replace(model, spec=spec), folder.model, thinned(records))
-
-    title = f"{trainer.stage}: {folder.path.resolve().name}"
-    summary = summary | {"time": str(timedelta(seconds=round(records[-1]["seconds"])))}
-    write_text(folder.report, render(title, summary, records, report, trainer.unreadable.files))

@@ -8,8 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maekit.common.errors import MaekitError, require
+from maekit.common.errors import MaekitError, require, require_known_version
 from maekit.common.files import remove_partials, write_json, write_text
+from maekit.common.outputs import RUN_FILES, RUN_RECORD, is_run_folder
+from maekit.models.folder import WEIGHTS
+
+FORMAT_VERSION = 2  # from 2 on, images are held out by their content
+_VERSION_KEY = "format_version"
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,25 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     def metrics(self) -> list[dict[str, Any]]:
+        """Lines that are cut or damaged are left out."""
         records = []
-        for line in self._metrics.read_text().splitlines() if self._metrics.exists() else []:
-            with suppress(ValueError):  # a kill may have cut the last line
-                records.append(json.loads(line))
+        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else []:
+            with suppress(ValueError, AttributeError):
+                if all(isinstance(json.loads(line).get(name), int | float) for name in ("step", "seconds")):
+                    records.append(json.loads(line))
         return records
+
+    def stored_identity(self) -> dict[str, Any] | None:
+        """That of the run in this folder, if it has a model or a checkpoint."""
+        if not is_run_folder(self.path) or not (self.model.exists() or any(self.checkpoints.glob("step-*"))):
+            return None
+        stored = {_VERSION_KEY: 1} | json.loads((self.path / RUN_RECORD).read_bytes())
+        require_known_version(str(self.path), stored[_VERSION_KEY], FORMAT_VERSION)
+        return stored
+
+    @property
+    def format_version(self) -> int:
+        return (self.stored_identity() or {}).get(_VERSION_KEY, FORMAT_VERSION)
 
     def record(self, metrics: dict[str, Any]) -> None:
         with self._metrics.open("a") as file:
@@ -72,26 +91,35 @@ class RunFolder:
 
         A run from before a setting existed had its default.
         """
-        file, (identity, defaults) = self.path / "run.json", json.loads(json.dumps([identity, defaults]))
-        if file.exists() and (self.model.exists() or any(self.checkpoints.glob("step-*"))):
-            self._refuse_differences(json.loads(file.read_text()), identity, defaults)
-            if self.model.exists() and self.report.exists():
+        identity, defaults = json.loads(json.dumps([identity, defaults]))  # tuples become lists
+        if stored := self.stored_identity():
+            self._refuse_differences(stored, identity, defaults)
+            if self.model.exists():
                 return True
         for folder in (self.path, self.checkpoints):
             remove_partials(folder)
-        write_json(file, identity)
+        write_json(self.path / RUN_RECORD, {_VERSION_KEY: self.format_version} | identity)
         write_text(self.path / "config.yaml", settings_yaml)
         return False
 
     def _refuse_other_contents(self) -> None:
         require(not self.path.is_file(), f"--out {self.path} is a file. Name a folder.")
-        if not (self.path / "run.json").exists():
-            ours = ("config.yaml", "metrics.jsonl", "model", "checkpoints", "report.html", "reconstructions.png")
-            taken = [name for name in ours if (self.path / name).exists()]
-            require(not taken, f"{self.path} already holds {', '.join(taken)} from elsewhere. Choose a new --out.")
+        for folder in (self.path.resolve(), *self.path.resolve().parents):
+            is_ours = folder.name in RUN_FILES and is_run_folder(folder.parent)
+            is_model = folder == self.path.resolve() and (folder / WEIGHTS).exists()
+            require(
+                not is_ours and not is_model,
+                f"--out {self.path} lies in a model or in another run's files. Choose a new one.",
+            )
+        if not is_run_folder(self.path):
+            taken = [name for name in (RUN_RECORD, *RUN_FILES) if (self.path / name).exists()]
+            cause = f", or its {RUN_RECORD} is damaged" if RUN_RECORD in taken else ""
+            require(
+                not taken, f"{self.path} already holds {', '.join(taken)} from elsewhere{cause}. Choose a new --out."
+            )
 
     def _refuse_differences(self, stored: dict[str, Any], now: dict[str, Any], defaults: dict[str, Any]) -> None:
-        before = defaults | stored
+        before = now | defaults | stored  # a checksum that the run did not store cannot be compared
         changed = [name for name in now if before.get(name) != now[name]]
         differences = "; ".join(
             f"{name} was {_shown(before.get(name))}, now {_shown(now[name])}" for name in changed[:4]

@@ -1,6 +1,7 @@
 """A training stage is a command that takes recipes and trains a `Method`."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, ParamSpec
 
 from maekit.cli.command import Command
@@ -30,8 +31,10 @@ class Stage(Command[P, RunFolder]):
     def execute(self, parser: Parser, flags: Settings) -> RunFolder:
         config, given, inputs = self._resolve(parser, flags)
         given = {name: value for name, value in given.items() if name not in parser.implied}
+        folder = RunFolder(Path(config.out or f"runs/{self.name}").expanduser())
+        inputs.sources.split_by_position = folder.format_version == 1
         with Runtime(config) as runtime:
-            return self.run(self.name, self.method_type(config, inputs, runtime), given)
+            return self.run(self.name, self.method_type(config, inputs, runtime), folder, given)
 
     def configure(self, keywords: Mapping[str, Any]) -> Any:
         """The config that a call with these keywords would train with."""

@@ -1,5 +1,7 @@
 """What counts as an image file, and how large one may be."""
 
+import xxhash
+
 from maekit.common.errors import UnreadableImage
 
 MAX_PIXELS = 250_000_000
@@ -16,6 +18,10 @@ def extension(name: str) -> str:
 def is_litter(name: str) -> bool:
     """Whether a file or folder name is one that operating systems and tools leave behind."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN")
+
+
+def checksum(data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data)
 
 
 def check_bytes(size: int) -> None:

@@ -8,7 +8,7 @@ from maekit.common.errors import MaekitError, require_known_version
 from maekit.data.shards.location import Location
 from maekit.data.shards.tar_shard import Packed
 from maekit.data.sources.source import LabelCounts
-from maekit.data.sources.splits import split_name
+from maekit.data.sources.splits import usual_names
 
 MANIFEST = "_info.json"
 UNFINISHED = "PACKING_UNFINISHED"
@@ -46,9 +46,9 @@ class ListedSplit:
         return cls([ListedShard(*row) for row in rows], label_counts)
 
 
-def manifest_json(splits: dict[str, ListedSplit], origin: str) -> dict[str, Any]:
+def manifest_json(splits: dict[str, ListedSplit], origin: str, content: str) -> dict[str, Any]:
     return {
-        "maekit": {"format_version": FORMAT_VERSION, "packed_from": origin},
+        "maekit": {"format_version": FORMAT_VERSION, "packed_from": origin, "content": content},
         "splits": {name: split.to_json(name) for name, split in splits.items()},
     }
 
@@ -61,13 +61,15 @@ def read_manifest(folder: Location) -> dict[str, ListedSplit]:
     try:
         stored = json.loads(data)
         require_known_version(str(file), stored.get("maekit", {}).get("format_version", 0), FORMAT_VERSION)
-        return {split_name(name): ListedSplit.from_json(split) for name, split in stored["splits"].items()}
+        names = usual_names(stored["splits"])
+        return {names[name]: ListedSplit.from_json(split) for name, split in stored["splits"].items()}
     except (ValueError, KeyError, TypeError, AttributeError):
         raise MaekitError(f"{file} is damaged. Restore it, or remove it to have the shards scanned.") from None
 
 
-def packed_from(folder: Location) -> str | None:
-    """A digest of the data and settings that a folder's shards were packed from, if we packed them."""
+def is_packed_from(folder: Location, origin: str, content: str) -> bool:
+    """Whether we packed a folder's shards from data and settings with these digests."""
     if not read_manifest(folder):
-        return None
-    return json.loads(folder.child(MANIFEST).read()).get("maekit", {}).get("packed_from")
+        return False
+    ours = json.loads(folder.child(MANIFEST).read()).get("maekit", {})
+    return ours.get("packed_from") == origin and ours.get("content", content) == content

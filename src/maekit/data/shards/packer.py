@@ -17,9 +17,10 @@ from maekit.common.errors import UnreadableImage
 from maekit.common.files import atomic
 from maekit.common.lru import LruCache
 from maekit.data.images.decode import Picture, read_header
+from maekit.data.images.files import checksum
 from maekit.data.images.jpeg import restart_interval
 from maekit.data.shards.manifest import ListedShard
-from maekit.data.shards.tar_index import END_OF_TAR, TarIndex
+from maekit.data.shards.tar_index import END_OF_TAR, Sample, TarIndex
 from maekit.data.shards.tar_shard import Packed, index_name
 from maekit.data.sources.source import Labels, Source
 
@@ -87,14 +88,17 @@ class Packer:
                 contents = self._contents[shard]
                 path, labels = contents.paths[sample], contents.labels[sample]
                 try:
-                    ending, data = self._encoded(contents.read(sample))
+                    original = contents.read(sample)
+                    ending, data = self._encoded(original)
                 except UnreadableImage as error:
                     unreadable[path] = str(error)
                     continue
-                index.add(tar.add(f"{key:09}.{ending}", data), len(data), path, labels)
+                known = contents.checksums[sample] if contents.checksums else checksum(original)
+                described = Sample(path, labels, known, contents.groups[sample] if contents.groups else "")
+                index.add(tar.add(f"{key:09}.{ending}", data), len(data), described)
                 if len(labels) == 1:
                     tar.add(f"{key:09}.cls", b"%d" % self.class_ids[labels[0]])
-                tar.add(f"{key:09}.json", json.dumps({"original_path": path, "labels": labels}).encode())
+                tar.add(f"{key:09}.json", json.dumps(described._asdict()).encode())
             tar.finish()
         stored = index.to_bytes()
         with atomic(self.out / index_name(name)) as scratch:

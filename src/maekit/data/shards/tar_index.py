@@ -4,16 +4,26 @@ import json
 import tarfile
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import BinaryIO, Self
+from typing import BinaryIO, NamedTuple, Self
 
-from maekit.common.errors import MaekitError, require
-from maekit.data.images.files import IMAGE_EXTENSIONS, extension, is_litter
+from maekit.common.errors import MaekitError, abridged, require
+from maekit.data.images.files import IMAGE_EXTENSIONS, MAX_BYTES, checksum, extension, is_litter
 from maekit.data.sources.labels import LABEL_FIELDS, parse_labels
-from maekit.data.sources.source import Labels, SourceOptions
+from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.source import Labels
 
 _MAX_LABEL_BYTES = 16 * 2**20
 _SAMPLE_PARTS = frozenset(["cls", "pkl", "pickle", "pyd", "pth", "npy", "npz"])  # each implies an image beside it
 END_OF_TAR = bytes(1024)
+
+
+class Sample(NamedTuple):
+    """What is known of an image beside its bytes. Our own shards store it as the `.json` member."""
+
+    original_path: str
+    labels: Labels
+    checksum: int | None = None  # of the original file
+    group: str = ""
 
 
 @dataclass(frozen=True)
@@ -22,12 +32,17 @@ class TarIndex:
     sizes: list[int] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
     labels: list[Labels] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)  # of all the images, or else of no use
 
-    def add(self, offset: int, size: int, path: str, labels: Labels) -> None:
+    def add(self, offset: int, size: int, sample: Sample) -> None:
         self.offsets.append(offset)
         self.sizes.append(size)
-        self.paths.append(path)
-        self.labels.append(labels)
+        self.paths.append(sample.original_path)
+        self.labels.append(sample.labels)
+        self.groups.append(sample.group)
+        if sample.checksum is not None:
+            self.checksums.append(sample.checksum)
 
     def to_bytes(self) -> bytes:
         return json.dumps(vars(self), separators=(",", ":")).encode()
@@ -37,15 +52,19 @@ class TarIndex:
         stored = json.loads(data)
         shared: dict[Labels, Labels] = {}
         labels = [shared.setdefault(names, names) for names in map(tuple, stored["labels"])]
-        return cls(stored["offsets"], stored["sizes"], stored["paths"], labels)
+        checksums = stored.get("checksums", []) if len(stored.get("checksums", [])) == len(labels) else []
+        return cls(stored["offsets"], stored["sizes"], stored["paths"], labels, stored.get("groups", []), checksums)
 
 
 def cut_or_damaged(name: str) -> MaekitError:
     return MaekitError(f"The shard {name} is cut short, damaged or not a tar. Copy it again, or leave it out.")
 
 
-def scan_tar(file: BinaryIO, name: str, options: SourceOptions) -> TarIndex:
-    """Every image is a sample. Its label comes from the members that share its name, wherever they lie."""
+def scan_tar(file: BinaryIO, name: str, options: SourceOptions, with_checksums: bool = False) -> TarIndex:
+    """Every image is a sample. Its label comes from the members that share its name, wherever they lie.
+
+    `with_checksums` reads the images too, which spares a remote tar a second download.
+    """
     members = _list_members(file, name)
     wanted = options.image_field and f".{options.image_field.lstrip('.').lower()}"
     images = [
@@ -64,16 +83,20 @@ def scan_tar(file: BinaryIO, name: str, options: SourceOptions) -> TarIndex:
     index = TarIndex()
     for path in images:
         stem, key = path.rpartition(".")[0], _key(path)
-        require(
-            len(images_by_key[key]) == 1 or not stem[len(key) + 1 :].isalpha(),
-            f"In the shard {name}, one sample has several images: {', '.join(images_by_key[key])}. "
-            "Choose one by its ending, as in --source.image_field jpg.",
-        )
+        if len(images_by_key[key]) > 1 and stem[len(key) + 1 :].isalpha():
+            raise MaekitError(
+                f"In the shard {name}, one sample has several images: {abridged(images_by_key[key])}. "
+                "Choose one by its ending, as in --source.image_field jpg."
+            )
         try:
-            original, labels = _describe(file, beside[key] | beside[stem], options)
+            sample = _describe(file, path, beside[key] | beside[stem], options)
         except ValueError:
             raise MaekitError(f"In the shard {name}, the label beside {path!r} is not valid text or JSON.") from None
-        index.add(members[path].offset_data, members[path].size, original or path, labels)
+        member = members[path]
+        if with_checksums and sample.checksum is None and member.size <= MAX_BYTES:
+            file.seek(member.offset_data)
+            sample = sample._replace(checksum=checksum(file.read(member.size)))
+        index.add(member.offset_data, member.size, sample)
     return index
 
 
@@ -109,9 +132,7 @@ def _list_members(file: BinaryIO, name: str) -> dict[str, tarfile.TarInfo]:
     return members
 
 
-def _describe(file: BinaryIO, beside: dict[str, tarfile.TarInfo], options: SourceOptions) -> tuple[str | None, Labels]:
-    """A sample's original path, if maekit packed it, and its labels."""
-
+def _describe(file: BinaryIO, path: str, beside: dict[str, tarfile.TarInfo], options: SourceOptions) -> Sample:
     def text(ending: str) -> str:
         if beside[ending].size > _MAX_LABEL_BYTES:
             raise ValueError
@@ -132,4 +153,8 @@ def _describe(file: BinaryIO, beside: dict[str, tarfile.TarInfo], options: Sourc
         value = record[found]
     elif "txt" in beside and "caption" not in record:  # img2dataset keeps captions in `.txt`
         value = text("txt")
-    return record.get("original_path"), parse_labels(value, options.label_separator)
+    ours = record if "original_path" in record else {}
+    group = "".join(parse_labels(record.get(options.group_field) or ours.get("group")))
+    return Sample(
+        ours.get("original_path") or path, parse_labels(value, options.separator), ours.get("checksum"), group
+    )

@@ -16,9 +16,10 @@ from maekit.data.images.files import check_bytes
 from maekit.data.shards.cache import CachedCopy, file_crc, is_compressed
 from maekit.data.shards.location import Location
 from maekit.data.shards.tar_index import END_OF_TAR, TarIndex, cut_or_damaged, scan_tar
-from maekit.data.sources.source import Contents, Shard, SourceOptions
+from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.source import Contents, Shard
 
-_SCAN_VERSION = 1  # part of the key of cached indexes
+_SCAN_VERSION = 2  # part of the key of cached indexes
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class TarShard(Shard):
         self, location: Location, options: SourceOptions, count: int | None = None, packed: Packed | None = None
     ) -> None:
         self.location, self.options, self.packed = location, options, packed
-        self.count = -1 if count is None else count  # until `scanned_count` has told it
+        self.count = -1 if count is None else count  # until a scan has told it
         self.cached = location.remote or is_compressed(location)
 
     @property
@@ -73,11 +74,8 @@ class TarShard(Shard):
                 raise self._changed()
             verified.touch()
 
-    def scanned_count(self) -> int:
-        return len(self._scanned_index().paths)
-
     def open(self) -> Contents:
-        index = self._packed_index() or self._scanned_index()
+        index = self._packed_index() or self.scanned_index()
         require(
             len(index.paths) == self.count,
             f"The shard {self.location} holds {len(index.paths):,} images, but the counts beside it say "
@@ -96,7 +94,9 @@ class TarShard(Shard):
                 raise cut_or_damaged(str(self.location))
             return data
 
-        return Contents(index.paths, index.labels, read)
+        return Contents(
+            index.paths, index.labels, read, index.checksums or None, index.groups if any(index.groups) else None
+        )
 
     def prefetch(self) -> None:
         if self.cached:
@@ -127,14 +127,14 @@ class TarShard(Shard):
         data = self.location.parent.child(index_name(self.location.name)).read_if_present()
         return TarIndex.from_bytes(data) if data and zlib.crc32(data) == self.packed.index_crc else None
 
-    def _scanned_index(self) -> TarIndex:
+    def scanned_index(self) -> TarIndex:
         key = digest(_SCAN_VERSION, self.location.address, self.status, self.options.fields)
         stored = cache_folder("indexes") / f"{key}.json"
         with FileLock(cache_folder("locks") / key):  # one process scans, and the others wait for it
             if not stored.exists():
                 try:
                     with self._open_file() as file, atomic(stored) as scratch:
-                        scratch.write_bytes(scan_tar(file, str(self.location), self.options).to_bytes())
+                        scratch.write_bytes(scan_tar(file, str(self.location), self.options, self.cached).to_bytes())
                 except MaekitError:
                     if self.cached:  # it may have been a bad download
                         self._copy.path.unlink(missing_ok=True)

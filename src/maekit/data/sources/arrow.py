@@ -1,17 +1,24 @@
 """Hugging Face data sets: Hub ids, Parquet files and `save_to_disk` folders. Image bytes are never re-encoded."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from glob import escape
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from maekit.common.errors import MaekitError, UnreadableImage, abridged, first_line, require
 from maekit.common.files import digest
 from maekit.data.images.files import check_bytes
-from maekit.data.sources.labels import LABEL_FIELDS, find_field, parse_labels
-from maekit.data.sources.source import Contents, Labels, Shard, Source, SourceOptions, Splits
-from maekit.data.sources.splits import split_name, split_of_file
+from maekit.data.sources.columns import Columns, LabelColumn
+from maekit.data.sources.labels import LABEL_FIELDS, find_field, parse_label_column, parse_labels
+from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.source import Contents, Dataset, Labels, Shard, Source
+from maekit.data.sources.splits import files_by_split, split_in, usual_names
 
 _IMAGE_FIELDS = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
 
@@ -19,12 +26,18 @@ _IMAGE_FIELDS = ("image", "img", "jpg", "jpeg", "png", "webp", "image_bytes")
 class Rows(Shard):
     """A memory-mapped Arrow table."""
 
-    def __init__(self, table: Any, image_field: str, paths: Sequence[str], labels: Sequence[Labels]) -> None:
-        self.table, self.image_field, self.paths, self.labels = table, image_field, paths, labels
+    def __init__(
+        self, table: Any, image_field: str, paths: Sequence[str], labels: Sequence[Labels], groups: Sequence[str] | None
+    ) -> None:
+        self.table = table
+        self.image_field = image_field
+        self.paths = paths
+        self.labels = labels
+        self.groups = groups
         self.count = len(paths)
 
     def open(self) -> Contents:
-        return Contents(self.paths, self.labels, self._read)
+        return Contents(self.paths, self.labels, self._read, groups=self.groups)
 
     def _read(self, index: int) -> bytes:
         cell = self.table.fast_slice(index, 1).column(self.image_field)[0].as_py() or {}
@@ -39,25 +52,20 @@ class Rows(Shard):
         return file.read_bytes()
 
 
-def open_saved(folder: Path, options: SourceOptions) -> Splits:
+def open_saved(folder: Path, options: SourceOptions) -> Dataset:
     return _splits(str(folder), _load(str(folder), lambda datasets: datasets.load_from_disk(str(folder))), options)
 
 
-def open_parquet(name: str, files: Sequence[Path], options: SourceOptions) -> Splits:
+def open_parquet(name: str, folder: Path, paths: Sequence[str], options: SourceOptions) -> Dataset:
     """Files named or filed as `train` and `validation` are splits, as on the Hub."""
-    by_split: dict[str, list[str]] = {}
-    for file in files:
-        in_folder = split_name(file.parent.name) in ("validation", "test")
-        split = split_of_file(file.parent.name if in_folder else file.name)
-        by_split.setdefault(split, []).append(escape(str(file)))
+    by_split = files_by_split(paths) if len(paths) > 1 else {"train": [0]}
+    files = {split: [escape(str(folder / paths[index])) for index in indices] for split, indices in by_split.items()}
     # Not `load_dataset`, which reports each use to a server.
-    loaded = _load(
-        name, lambda datasets: {key: datasets.Dataset.from_parquet(paths) for key, paths in by_split.items()}
-    )
-    return _splits(name, loaded, options)
+    loaded = _load(name, lambda datasets: {split: datasets.Dataset.from_parquet(files[split]) for split in files})
+    return replace(_splits(name, loaded, options), files=[folder / path for path in paths])
 
 
-def open_hub_dataset(name: str, options: SourceOptions) -> Splits:
+def open_hub_dataset(name: str, options: SourceOptions) -> Dataset:
     """`name` is `owner/data`, or `owner/data/subset`."""
     owner, repository, *subset = name.split("/")
     return _splits(name, _load(name, lambda datasets: datasets.load_dataset(f"{owner}/{repository}", *subset)), options)
@@ -73,56 +81,117 @@ def _load(name: str, read: Callable[[Any], Any]) -> Any:
         raise MaekitError(f"{name} {problem}: {first_line(error.__cause__ or error)}") from None
 
 
-def _splits(name: str, loaded: Any, options: SourceOptions) -> Splits:
-    parts = loaded if isinstance(loaded, dict) else {"train": loaded}
-    named = {split: f"{name}:{split}" if len(parts) > 1 else name for split in parts}
-    return {
-        split_name(str(split)): partial(_source, named[split], str(split), part, options)
-        for split, part in parts.items()
-    }
+def _splits(name: str, loaded: Any, options: SourceOptions) -> Dataset:
+    import datasets
+
+    parts = dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
+    if len(parts) > 1 and not options.splits:
+        parts = {"train": datasets.concatenate_datasets(list(parts.values()))}
+    if len(parts) == 1 and options.splits:
+        [(split, part)] = parts.items()
+        columns = _columns(name, part, lambda field: find_field([field], ["split"]) or split_in(field))
+        if (column := columns.split_column([options.label_field])) and len(set(stated := columns.splits(column))) > 1:
+            whole = cache(partial(_source, name, str(split), part, options))
+            return Dataset(
+                {split: partial(_rows_of, whole, stated, split) for split in Counter(stated)}, Counter(stated)
+            )
+    usual = usual_names(list(map(str, parts)))
+    names = {split: f"{name}:{split}" if len(parts) > 1 else name for split in parts}
+    return Dataset(
+        {usual[str(split)]: partial(_source, names[split], str(split), parts[split], options) for split in parts},
+        {usual[str(split)]: len(parts[split]) for split in parts},
+    )
+
+
+def _rows_of(whole: Callable[[], Source], stated: list[str], split: str) -> Source:
+    return replace(whole().select(np.array(stated) == split), name=f"{whole().name}:{split}")
+
+
+def _columns(name: str, dataset: Any, wanted: Callable[[str], object]) -> Columns:
+    """Only the wanted columns are read into memory."""
+    return Columns(name, {field: dataset.data.column(field).to_pylist() for field in dataset.features if wanted(field)})
 
 
 def _source(name: str, split: str, dataset: Any, options: SourceOptions) -> Source:
-    import datasets
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    features = dataset.features
-    typed_images = [field for field, kind in features.items() if isinstance(kind, datasets.Image)]
-    class_lists = {field: getattr(kind, "feature", kind) for field, kind in features.items()}
-    class_lists = {field: kind.names for field, kind in class_lists.items() if isinstance(kind, datasets.ClassLabel)}
-    image_field = find_field(features, options.image_field, _IMAGE_FIELDS, "--source.image_field", name)
-    label_field = find_field(features, options.label_field, LABEL_FIELDS, "--source.label_field", name)
-    image_field = image_field or (typed_images[0] if len(typed_images) == 1 else None)
-    label_field = label_field or (next(iter(class_lists)) if len(class_lists) == 1 else None)
-    if image_field is None:
-        raise MaekitError(f"Which column of {name} holds the images: {abridged(features)}? Set --source.image_field.")
-
     table = dataset.data
+    image_field = _field_of_kind(name, dataset, options.image_field, _IMAGE_FIELDS, "image_field", "Image")
+    if image_field is None:
+        raise MaekitError(
+            f"Which column of {name} holds the images: {abridged(dataset.features)}? Set --source.image_field."
+        )
     images = table.column(image_field)
+    paths = [None] * len(table)
     if pa.types.is_struct(images.type):
-        stored_paths, images = pc.struct_field(images, "path").to_pylist(), pc.struct_field(images, "bytes")
-    else:
-        stored_paths = [None] * len(table)
+        paths = pc.struct_field(images, "path").to_pylist()
+        images = pc.struct_field(images, "bytes")
     require(
         pa.types.is_binary(images.type) or pa.types.is_large_binary(images.type) or pa.types.is_null(images.type),
         f"The column {image_field!r} of {name} holds {images.type}, not images. Set --source.image_field.",
     )
-    if len(set(stored_paths) - {None}) < len(table):  # rows need names that tell them apart
-        stored_paths = [f"{split}/{row}/{path or ''}".rstrip("/") for row, path in enumerate(stored_paths)]
+    names: list[Any] = paths
+    if len(set(paths) - {None}) < len(table):  # rows need names that tell them apart
+        names = [f"{split}/{row}/{path or ''}".rstrip("/") for row, path in enumerate(paths)]
 
-    values = table.column(label_field).to_pylist() if label_field else [None] * len(table)
-    classes = [name for entry in class_lists.get(label_field, []) for name in parse_labels(entry)]
-    if classes:  # -1 marks a row without a label
-        lists = (value if isinstance(value, list) else [value] for value in values)
-        values = [[classes[index] for index in indices if index is not None and index >= 0] for indices in lists]
-    labels = [parse_labels(value, options.label_separator) for value in values]
+    column, classes, groups, problem = None, list[str](), None, ""
+    try:
+        column, classes = _labels(name, dataset, options)
+        groups = _columns(name, dataset, lambda field: field == options.group_field).groups(options)
+    except MaekitError as error:
+        problem = str(error)
+    labels = column.labels if column else [()] * len(table)
     sizes = [] if pa.types.is_null(images.type) else pc.binary_length(images).to_pylist()
     return Source(
         name,
-        [Rows(table, image_field, stored_paths, labels)],
-        digest(stored_paths, labels, sizes),
+        [Rows(table, image_field, names, labels, groups)],
+        digest(names, labels, sizes),
         digest([Path(file["filename"]).stat().st_mtime_ns for file in dataset.cache_files]),
-        known_classes=list(dict.fromkeys(classes)),
+        known_classes=classes,
+        label_origin=column.origin if column else "",
+        label_problem=problem,
         has_fields=True,
     )
+
+
+def _field_of_kind(
+    name: str, dataset: Any, asked: str | None, usual: Sequence[str], flag: str, kind: str
+) -> str | None:
+    """The column that was asked for, or one with a usual name, or else the only one of that kind of feature."""
+    typed = [
+        field
+        for field, feature in dataset.features.items()
+        if type(getattr(feature, "feature", feature)).__name__ == kind
+    ]
+    return Columns(name, dataset.features).find(asked, usual, flag) or (typed[0] if len(typed) == 1 else None)
+
+
+def _labels(name: str, dataset: Any, options: SourceOptions) -> tuple[LabelColumn | None, list[str]]:
+    """Also the classes that the data set states."""
+    several = options.label_field and "," in options.label_field
+    field = (
+        None
+        if several
+        else _field_of_kind(name, dataset, options.label_field, LABEL_FIELDS, "label_field", "ClassLabel")
+    )
+    if field is None:  # there may be columns of zeros and ones
+        numbers = [
+            key for key, feature in dataset.features.items() if re.match("bool|u?int", getattr(feature, "dtype", ""))
+        ]
+        columns = _columns(name, dataset, lambda key: key in numbers and set(dataset.unique(key)) <= {0, 1, None})
+        column = columns.labels(options, [columns.split_column([])]) if len(columns.cells) > 1 or several else None
+        return column, []
+
+    feature = dataset.features[field]
+    stated = getattr(getattr(feature, "feature", feature), "names", [])
+    cells = dataset.data.column(field).to_pylist()
+    origin = f"the column {field!r}"
+    if not stated:
+        return LabelColumn(parse_label_column(cells, options, Columns(name, {}).place), origin), []
+    classes = [(parse_labels(entry) or (str(index),))[0] for index, entry in enumerate(stated)]  # a name may be blank
+    rows = [cell if isinstance(cell, list) else [cell] for cell in cells]
+    if len(classes) > 1 and all(len(row) == len(classes) and set(row) <= {0, 1} for row in rows):  # multi-hot
+        rows = [[index for index, is_set in enumerate(row) if is_set] for row in rows]
+    labels = [parse_labels([classes[index] for index in row if index is not None and index >= 0]) for row in rows]
+    return LabelColumn(labels, origin), list(dict.fromkeys(classes))

@@ -1,94 +1,121 @@
-"""Images as loose files: flat folders, class folders, and `train/` beside `val/`."""
+"""A folder of images, or a table of them, as splits of loose files."""
 
-import os
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 
-from maekit.common.errors import UnreadableImage
-from maekit.common.files import digest
-from maekit.data.images.files import IMAGE_EXTENSIONS, check_bytes, extension, is_litter
-from maekit.data.sources.labels import parse_labels
-from maekit.data.sources.source import Contents, Labels, Shard, Source, Splits, spot_check
-from maekit.data.sources.splits import folders_by_split
-
-_DATA_EXTENSIONS = IMAGE_EXTENSIONS | {"tar", "tgz", "gz", "parquet"}
-_NOT_CLASSES = {"images", "image", "imgs", "img", "photos", "pictures", "jpegimages", "data", "unlabeled", "unlabelled"}
-
-
-class Files(Shard):
-    def __init__(self, root: Path, paths: Sequence[str], labels: Sequence[Labels]) -> None:
-        self.root, self.paths, self.labels, self.count = str(root.absolute()), paths, labels, len(paths)
-
-    def open(self) -> Contents:
-        return Contents(self.paths, self.labels, self._read)
-
-    def _read(self, index: int) -> bytes:
-        try:
-            with open(os.path.join(self.root, self.paths[index]), "rb", buffering=0) as file:
-                check_bytes(os.fstat(file.fileno()).st_size)
-                return file.readall()
-        except OSError as error:
-            raise UnreadableImage(error.strerror) from None
+from maekit.common.errors import MaekitError, require
+from maekit.data.sources.classes import folder_labels
+from maekit.data.sources.files import Files, files_source
+from maekit.data.sources.listing import Listing
+from maekit.data.sources.matching import ImageFinder
+from maekit.data.sources.options import FOLDERS, SourceOptions
+from maekit.data.sources.source import Dataset, Labels, Source
+from maekit.data.sources.splits import find_splits, folder_of, split_in
+from maekit.data.sources.table_file import NotATable
+from maekit.data.sources.table_search import choose_tables, find_tables, merged_labels
+from maekit.data.sources.tables import Table, open_table
 
 
-def files_source(
-    name: str, root: Path, paths: Sequence[str], labels: Sequence[Labels], has_fields: bool = False
-) -> Source:
-    sizes, times, folder = [], [], str(root)
-    for path in paths:
-        try:
-            status = os.stat(os.path.join(folder, path))
-        except OSError:  # named when it is read, like any other bad file
-            continue
-        sizes.append(status.st_size)
-        times.append(status.st_mtime_ns)
-    files = Files(root, paths, labels)
-    return Source(name, [files], digest(paths, labels, sizes, spot_check(files)), digest(times), has_fields=has_fields)
+def open_image(path: Path) -> Dataset:
+    source = partial(files_source, str(path), Files(Path(), [str(path)], [()]))
+    return Dataset({"train": source}, {"train": 1}, files=[path])
 
 
-def find_files(folder: Path, extensions: frozenset[str] = IMAGE_EXTENSIONS) -> Iterator[str]:
-    """Relative paths in sorted order. Links are followed, except back to a folder above."""
-
-    def walk(path: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
-        if (real := os.path.realpath(path)) in above:
-            return
-        with os.scandir(path) as listing:
-            entries = sorted((entry for entry in listing if not is_litter(entry.name)), key=lambda entry: entry.name)
-        for entry in entries:
-            if entry.is_dir():
-                yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-            elif extension(entry.name) in extensions:
-                yield prefix + entry.name
-
-    return walk(str(folder), "", frozenset())
+def open_listed_images(file: Path, options: SourceOptions) -> Dataset:
+    """Only the images that a table names."""
+    table = open_table(file, ImageFinder(file.parent, cache(partial(Listing, file.parent))), options)
+    table.preferred = True
+    paths = sorted(table.labels)  # the rows' order changes nothing
+    return _Images(str(file), file.parent, options, [table]).dataset(paths, table.passed_over)
 
 
-def split_folders(root: Path) -> dict[str, Path]:
-    """The folders under `root` by split, or nothing if they are classes. Folders without data do not count."""
-    firsts = {
-        path.name: next(find_files(path, _DATA_EXTENSIONS), None)
-        for path in sorted(root.iterdir())
-        if path.is_dir() and not is_litter(path.name)
-    }
-    nested = [name for name, first in firsts.items() if first and "/" in first]
-    found = folders_by_split([name for name, first in firsts.items() if first], nested)
-    return {split: root / name for split, name in found.items()}
-
-
-def open_class_folders(folder: Path, root: Path) -> Source:
-    """Each folder is a class, below any that merely wrap them all. Paths are kept relative to `root`."""
-    paths = list(find_files(folder))
-    parents = {path.rpartition("/")[0] for path in paths}
-    wrappers = len(os.path.commonprefix([parent.split("/")[:-1] for parent in parents]))  # noqa: RUF071
-    labels = {parent: parse_labels(parent.split("/")[wrappers]) for parent in parents}
-    if len(names := set(labels.values()) - {()}) == 1 and names.pop()[0].lower() in _NOT_CLASSES:
-        labels = dict.fromkeys(parents, ())
-    prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
-    return files_source(
-        str(folder), root, [prefix + path for path in paths], [labels[path.rpartition("/")[0]] for path in paths]
+def open_folder(listing: Listing, options: SourceOptions, archive_folders: Sequence[str] = ()) -> Dataset:
+    """`archive_folders` hold the tars of other splits, and count only in finding the splits."""
+    tables, errors = find_tables(listing, options)
+    for table in tables:
+        if options.splits and not table.splits and (split := split_in(table.file.stem)):
+            table.split_of_name = split
+    paths = listing.images
+    own = [table for table in tables if table.preferred and table.file.is_relative_to(listing.root)]
+    if own:  # they may also list files that are missing, or that lie elsewhere
+        paths = sorted(set(paths).union(*(table.labels for table in own)))
+    used = {str(table.file.relative_to(listing.root)) for table in tables if table.file.is_relative_to(listing.root)}
+    passed_over = [*listing.passed_over(used), *(note for table in tables for note in table.passed_over)]
+    return _Images(str(listing.root), listing.root, options, tables, errors).dataset(
+        paths, passed_over, archive_folders
     )
 
 
-def single_image(path: Path) -> Splits:
-    return {"train": partial(files_source, str(path), Path(), [str(path)], [()])}
+@dataclass
+class _Images:
+    name: str
+    root: Path
+    options: SourceOptions
+    tables: list[Table]
+    errors: list[MaekitError] = field(default_factory=list)  # each stops only a command that needs labels
+    layout: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # as `find_splits` gives it
+
+    def dataset(self, paths: list[str], passed_over: Sequence[str], archive_folders: Sequence[str] = ()) -> Dataset:
+        by_split: Mapping[str, list[str]] = {"train": paths}
+        try:
+            if self.options.splits:
+                self.layout = find_splits(Counter(map(folder_of, paths)) + Counter(archive_folders), self.name)
+                by_split = self._by_split(paths)
+        except MaekitError as error:
+            self.errors.append(error)
+        names = {split: f"{self.name}:{split}" if len(by_split) > 1 else self.name for split in by_split}
+        splits = {split: partial(self._source, names[split], paths) for split, paths in by_split.items()}
+        counts = {split: len(paths) for split, paths in by_split.items()}
+        return Dataset(dict(splits), counts, passed_over, [table.file for table in self.tables])
+
+    def _by_split(self, paths: list[str]) -> Mapping[str, list[str]]:
+        """A table's split column, or else its name as in `val.csv`, beats the folders."""
+        stated: dict[str, str] = {}
+        names_tell = any(table.split_of_name not in ("", "train") for table in self.tables)
+        for table in self.tables:
+            by_name = dict.fromkeys(table.labels, table.split_of_name) if names_tell and table.split_of_name else {}
+            for path, split in (table.splits or by_name).items():
+                if stated.setdefault(path, split) != split:
+                    raise MaekitError(
+                        f"{table.file} puts {path!r} in the split {split}, and another table in {stated[path]}. "
+                        "Remove one of the rows, or choose a table with --source.labels."
+                    )
+        if not stated and not self.layout:
+            return {"train": paths}
+        unlisted = "unlabeled" if "train" in stated.values() else "train"
+        by_split = defaultdict(list)
+        for path in paths:
+            by_split[stated.get(path) or self.layout.get(folder_of(path), (unlisted,))[0]].append(path)
+        return by_split
+
+    def _source(self, name: str, paths: list[str]) -> Source:
+        tables = [table for table in self.tables if not table.labels.keys().isdisjoint(paths)]
+        try:
+            labels, labelling = self._labels(name, paths, tables)
+            origin, problem = " and ".join(table.label_origin for table in labelling) or "folder names", ""
+        except MaekitError as error:
+            labels, labelling, origin, problem = [()] * len(paths), [], "", str(error)
+        group_of = {path: group for table in tables for path, group in table.groups.items()}
+        files = Files(self.root, paths, labels, [group_of.get(path, "") for path in paths] if group_of else None)
+        source = files_source(name, files, tables[0].folder if labelling and len(tables) == 1 else "")
+        return replace(source, label_origin=origin, label_problem=problem, has_fields=bool(tables))
+
+    def _labels(self, name: str, paths: list[str], tables: list[Table]) -> tuple[list[Labels], list[Table]]:
+        """The labels, and the tables that gave them."""
+        for error in self.errors:
+            require(isinstance(error, NotATable), str(error))
+        folder_error = None
+        by_folder: dict[str, Labels] = {}
+        if not any(table.preferred and table.has_labels for table in tables) or self.options.labels == FOLDERS:
+            try:
+                by_folder = folder_labels(Counter(map(folder_of, paths)), self.layout, name, self.options)
+            except MaekitError as error:
+                folder_error = error
+        if self.options.labels != FOLDERS and (chosen := choose_tables(tables, paths, by_folder)):
+            return merged_labels(chosen, paths), chosen
+        if error_of_either := folder_error or (not any(by_folder.values()) and next(iter(self.errors), None)):
+            raise error_of_either
+        return [by_folder[folder_of(path)] for path in paths], []

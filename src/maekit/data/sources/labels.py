@@ -1,17 +1,19 @@
 """From what a file calls a label to a model's class id."""
 
+import ast
+import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from maekit.common.errors import MaekitError, abridged, require
-from maekit.common.files import digest, read_text
-from maekit.data.sources.source import Contents, Labels, Shard, Source
+from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.source import Labels, Source
 
-_MIN_TO_SPARE_ONE = 5
+LABEL_FIELDS = ("label", "labels", "class", "classes", "class_name", "category", "fine_label", "cls", "target", "tags")
 
 
 def parse_labels(value: object, separator: str | None = None) -> Labels:
@@ -28,49 +30,81 @@ def parse_labels(value: object, separator: str | None = None) -> Labels:
     return (name,) if name else ()
 
 
-def find_field(fields: Collection[str], asked: str | None, usual: Sequence[str], flag: str, where: str) -> str | None:
-    """The column that the user named, or else the first with a usual name, whatever its case and spacing."""
+def parse_label_column(cells: Sequence[Any], options: SourceOptions, place: Callable[[int], str]) -> list[Labels]:
+    """Each cell's labels, by what the whole column looks like. `place` names a row in a message."""
+    keys = [tuple(cell) if isinstance(cell, list) else str(cell) if isinstance(cell, dict) else cell for cell in cells]
+    values = {key: _as_list(key) for key in dict.fromkeys(keys)}
+    lists = [value for value in values.values() if isinstance(value, tuple) and value]
+    if len({len(items) for items in lists}) == 1 and len(lists[0]) > 1 and {*parse_labels(lists)} <= {"0", "1"}:
+        values = {
+            key: [i for i, item in enumerate(value or ()) if parse_labels(item) == ("1",)]
+            for key, value in values.items()
+        }
+    labels = {key: parse_labels(value, options.separator) for key, value in values.items()}
+
+    names = dict.fromkeys(name for found in labels.values() for name in found)
+    if all(re.fullmatch(r"-?[0-9]+(\.0)?", name) for name in names):  # pandas writes `3.0` in a column with a blank
+        whole = {name: name.removesuffix(".0") for name in names}
+        no_label = "-1" if set(whole.values()) != {"-1", "1"} else None
+        labels = {key: tuple(whole[name] for name in found if whole[name] != no_label) for key, found in labels.items()}
+
+    def place_of(name: str) -> str:
+        return place(next(row for row, key in enumerate(keys) if name in labels[key]))
+
+    if broken := next((name for name in names if "\n" in name), None):
+        raise MaekitError(f"{place_of(broken)}: a line break, or a quote never closed.")
+    if not options.class_names:
+        require_distinct(names, place_of)
+    if options.label_separator is None and not lists:
+        _refuse_joined_labels(names, place_of)
+    return [labels[key] for key in keys]
+
+
+def _as_list(cell: object) -> Any:
+    """The items of a list as JSON, Python or NumPy print it, or the classes of ImageNet's boxes. Else the cell."""
+    if not isinstance(cell, str):
+        return cell
+    if match := re.fullmatch(r"\[(.*)\]|\{(['\"].*)\}|\((['\"].*)\)", cell, re.DOTALL):
+        inner = match[match.lastindex or 0]
+        if quoted := re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", inner):
+            with suppress(ValueError, SyntaxError):
+                return tuple(map(ast.literal_eval, quoted))
+        if re.fullmatch(r"[-0-9.,\s]*", inner):
+            return tuple(item.removesuffix(".").removesuffix(".0") for item in inner.replace(",", " ").split())
+        return tuple(inner.split(","))
+    if re.fullmatch(r"(\S*[^\s\d]\S*( \d+){4}\s*)+", cell):
+        return tuple(cell.split()[::5])
+    return cell
+
+
+def require_distinct(names: Iterable[str], place_of: Callable[[str], str]) -> None:
+    """`dog` beside `Dog` is nearly always a slip. Single letters are not."""
+    first_spelling: dict[str, str] = {}
+    for name in names:
+        if len(name) > 1 and (earlier := first_spelling.setdefault(name.casefold(), name)) != name:
+            raise MaekitError(
+                f"{place_of(name)}: the class {name!r} is also spelled {earlier!r}. "
+                "Use one spelling, or list both in a --source.class_names file."
+            )
+
+
+def _refuse_joined_labels(names: Collection[str], place_of: Callable[[str], str]) -> None:
+    """Labels that are joined make more combinations than there are parts, and of different lengths."""
+    for separator in "|;, ":
+        parts = [parse_labels(name, separator) for name in names]
+        distinct = {part for found in parts for part in found}
+        if len({len(found) for found in parts}) > 1 and (len(distinct) < len(names) or separator in "|;"):
+            example = next(name for name, found in zip(names, parts, strict=True) if len(found) > 1)
+            raise MaekitError(
+                f"{place_of(example)}: {example!r} may be several labels or one. "
+                f"Add --source.label_separator {separator!r} for several, or --source.label_separator none for one."
+            )
+
+
+def find_field(fields: Iterable[str], usual: Sequence[str]) -> str | None:
+    """The first of the usual names that is among the fields, whatever its case and spacing."""
     plain = {name.strip().lower().replace(" ", "_"): name for name in fields}
-    if asked is None:
-        return next((plain[name] for name in usual if name in plain), None)
-    found = asked if asked in fields else plain.get(asked.strip().lower().replace(" ", "_"))
-    require(found, f"{where} has no column {asked!r} for {flag}. It has {abridged(fields, 10)}.")
-    return found
-
-
-LABEL_FIELDS = ("label", "labels", "class", "classes", "class_name", "category", "fine_label", "cls", "target", "tags")
-
-
-class Named(Shard):
-    """A shard whose labels are indices, with names in their place."""
-
-    def __init__(self, whole: Shard, names: Sequence[str]) -> None:
-        self.whole, self.count, self.cache_share = whole, whole.count, whole.cache_share
-        self.names = {name: name for name in names} | {str(index): name for index, name in enumerate(names)}
-
-    def open(self) -> Contents:
-        contents = self.whole.open()
-        try:
-            named = {labels: tuple(self.names[label] for label in labels) for labels in set(contents.labels)}
-        except KeyError as error:
-            raise MaekitError(f"The label {error} has no line in the --source.class_names file.") from None
-        return replace(contents, labels=[named[labels] for labels in contents.labels])
-
-    def prefetch(self) -> None:
-        self.whole.prefetch()
-
-
-def with_class_names(source: Source, file: str) -> Source:
-    lines = read_text(Path(file)).rstrip().splitlines()
-    names = [name for line in lines for name in parse_labels(line)]
-    require(len(set(names)) == len(lines), f"{file} must hold one class name per line, with no blanks or repeats.")
-    return replace(
-        source,
-        shards=[Named(shard, names) for shard in source.shards],
-        fingerprint=digest(source.fingerprint, names),
-        known_classes=names,
-        known_counts=None,
-    )
+    return next((plain[name] for name in usual if name in plain), None)
 
 
 def match_classes(labels: Iterable[str], classes: Sequence[str], aliases: Mapping[str, int]) -> dict[str, int]:
@@ -96,6 +130,7 @@ def class_ids(source: Source, classes: Sequence[str], aliases: Mapping[str, int]
 
 
 def labelled_part(source: Source) -> Source:
+    require(not source.label_problem, source.label_problem)
     require(
         source.label_counts.labelled,
         f"{source.name} has no labels. Use one folder per class, a label table, or --source.label_field.",
@@ -103,18 +138,3 @@ def labelled_part(source: Source) -> Source:
     if source.label_counts.labelled == source.count:
         return source
     return source.select(np.array([bool(labels) for labels in source.labels()]))
-
-
-def hold_out(source: Source, share: float) -> tuple[Source, Source | None]:
-    """Set aside the same share of each class. The choice ignores --seed, so runs can be compared."""
-    members: dict[str, list[int]] = {}
-    counts = source.label_counts.classes
-    for index, labels in enumerate(source.labels()):
-        members.setdefault(min(labels, key=counts.__getitem__), []).append(index)  # by its rarest class
-    held = np.zeros(source.count, dtype=bool)
-    generator = np.random.default_rng(0)
-    for indices in members.values():
-        if len(indices) >= _MIN_TO_SPARE_ONE:
-            count = min(len(indices) - 1, max(1, round(share * len(indices))))
-            held[generator.choice(indices, count, replace=False)] = True
-    return (source.select(~held), source.select(held)) if held.any() else (source, None)

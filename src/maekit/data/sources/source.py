@@ -8,42 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from maekit.common.errors import UnreadableImage, require
+from maekit.common.errors import UnreadableImage
 from maekit.common.files import digest
-from maekit.common.settings import EXECUTION, LOCATION
 
 Labels = tuple[str, ...]  # empty for an unlabelled image
-
-
-@dataclass(frozen=True)
-class SourceOptions:
-    """How sources are read. Most need none of this."""
-
-    image_field: str | None = None
-    """The column, or tar member extension, that holds the image."""
-    label_field: str | None = None
-    """The column, tar member extension or JSON key that holds the label."""
-    label_separator: str | None = None
-    """Splits one label cell into several labels, for multi-label data."""
-    class_names: str | None = field(default=None, metadata=LOCATION)
-    """A text file with one class name per line, for data whose labels are indices."""
-    cache_gb: float = field(default=50.0, metadata=EXECUTION)
-    """Disk space for remote and compressed shards."""
-    open_shards: int | None = None
-    """How many shards a batch draws from. By default up to 32."""
-
-    def __post_init__(self) -> None:
-        require(self.cache_gb > 0, "--source.cache_gb must be positive.")
-        require(self.open_shards is None or self.open_shards > 0, "--source.open_shards must be positive.")
-
-    @property
-    def fields(self) -> tuple[str | None, ...]:
-        """The options that change what a scan of a tar finds."""
-        return self.image_field, self.label_field, self.label_separator
 
 
 @dataclass(frozen=True)
@@ -53,6 +26,8 @@ class Contents:
     paths: Sequence[str]
     labels: Sequence[Labels]
     read: Callable[[int], bytes]
+    checksums: Sequence[int] | None = None  # of the original files, where a tar's index has them
+    groups: Sequence[str] | None = None  # from --source.group_field; blank for an image of no group
 
 
 class Shard(ABC):
@@ -101,6 +76,8 @@ class Source:
     shuffled: bool = False  # whether each shard is known to be a random sample of the whole
     known_classes: Sequence[str] = ()
     known_counts: LabelCounts | None = None
+    label_origin: str = ""  # where the labels came from, in words
+    label_problem: str = ""  # why there are none. Only a command that needs labels raises it
     has_fields: bool = False  # whether columns or tar members were chosen, as the `--source` settings can
 
     @cached_property
@@ -134,7 +111,7 @@ class Source:
             yield from shard.open().labels
 
     def select(self, chosen: np.ndarray) -> Self:
-        """The samples that a mask over the whole source picks."""
+        """The samples that a mask over the whole source picks. The classes stay as they are."""
         masks = np.split(chosen, self.starts[1:-1])
         parts = [Subset(shard, np.flatnonzero(mask)) for shard, mask in zip(self.shards, masks, strict=True)]
         return replace(
@@ -146,7 +123,17 @@ class Source:
         )
 
 
-Splits = dict[str, Callable[[], Source]]  # opened on demand, as listing a split can be slow
+Splits = dict[str, Callable[[], Source]]  # opened on demand, as that can be slow
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """All that was found in what the user named as data."""
+
+    splits: Splits
+    counts: dict[str, int] = field(default_factory=dict)  # of the splits that need not be opened to know them
+    passed_over: Sequence[str] = ()  # how many files or rows, and why
+    files: Sequence[Path] = ()  # the tables, Parquet files or single image that it reads
 
 
 def joined(name: str, parts: Sequence[Source]) -> Source:
@@ -167,9 +154,32 @@ class Subset(Shard):
         self.count, self.cache_share = len(indices), whole.cache_share
 
     def open(self) -> Contents:
-        whole, indices = self.whole.open(), self.indices.tolist()
-        paths, labels = [whole.paths[i] for i in indices], [whole.labels[i] for i in indices]
-        return Contents(paths, labels, lambda index: whole.read(indices[index]))
+        whole = self.whole.open()
+        indices = self.indices.tolist()
+        return Contents(
+            [whole.paths[i] for i in indices],
+            [whole.labels[i] for i in indices],
+            lambda index: whole.read(indices[index]),
+            whole.checksums and [whole.checksums[i] for i in indices],
+            whole.groups and [whole.groups[i] for i in indices],
+        )
+
+    def prefetch(self) -> None:
+        self.whole.prefetch()
+
+
+class Relabelled(Shard):
+    """Another shard's samples, with labels that a function makes from each one's path and old labels."""
+
+    def __init__(self, whole: Shard, relabel: Callable[[str, Labels], Labels]) -> None:
+        self.whole = whole
+        self.relabel = relabel
+        self.count = whole.count
+        self.cache_share = whole.cache_share
+
+    def open(self) -> Contents:
+        whole = self.whole.open()
+        return replace(whole, labels=list(map(self.relabel, whole.paths, whole.labels)))
 
     def prefetch(self) -> None:
         self.whole.prefetch()

@@ -1,148 +1,145 @@
-"""Label tables: CSV, TSV and JSON Lines, as people save them."""
+"""What a label table says about each image that it names."""
 
-import csv
-import io
-import json
 import os
-import re
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from maekit.common.errors import MaekitError, abridged, require
-from maekit.common.files import read_text
-from maekit.data.sources.folders import files_source, find_files
-from maekit.data.sources.labels import LABEL_FIELDS, find_field, parse_labels
-from maekit.data.sources.source import Labels, SourceOptions, Splits
-from maekit.data.sources.splits import folders_by_split, split_name
+from maekit.data.images.files import IMAGE_EXTENSIONS, extension
+from maekit.data.sources.columns import Columns
+from maekit.data.sources.matching import ImageFinder, as_path
+from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.source import Labels
+from maekit.data.sources.splits import split_in
+from maekit.data.sources.table_file import NotATable, read_table
 
-TABLE_EXTENSIONS = frozenset(["csv", "tsv", "jsonl", "ndjson"])
-TABLES_BESIDE_IMAGES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "labels.csv", "labels.tsv", "labels.jsonl")
-_PATH_FIELDS = ("file_name", "filename", "path", "file", "filepath", "file_path", "image", "image_path", "image_name")
-_FORMULA_START = r"[=+\-@\t\r]"
-
-Row = tuple[int, dict[str, Any]]  # with its line number
+_SAMPLED_ROWS = 100
 
 
-def as_text_cell(text: str) -> str:
-    """Put an apostrophe before what a spreadsheet would run as a formula. `open_table` takes it off again."""
-    return f"'{text}" if re.match(f"'*{_FORMULA_START}", text) and not re.fullmatch(r"-[0-9.]+", text) else text
+@dataclass
+class Table:
+    """Images are known by their paths from the finder's root."""
+
+    file: Path
+    folder: str  # the file's, from that root
+    labels: dict[str, Labels]  # every listed image, with or without a label
+    label_origin: str = ""  # blank if it has no label column
+    label_problem: str = ""
+    preferred: bool = False  # named by the user, or with a usual name such as `labels.csv`
+    split_of_name: str = ""
+    splits: dict[str, str] = field(default_factory=dict)
+    groups: dict[str, str] = field(default_factory=dict)
+    passed_over: list[str] = field(default_factory=list)
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.label_origin or self.label_problem)
 
 
-def _from_text_cell(text: str) -> str:
-    return text[1:] if re.match(f"'+{_FORMULA_START}", text) else text
+def open_table(file: Path, finder: ImageFinder, options: SourceOptions) -> Table:
+    def names_image(cell: str) -> bool:
+        path = as_path(cell)
+        return _is_image(file.parent, path) or bool(finder.matches(path)[0])
+
+    columns, path_column = read_table(file, options.image_field, names_image)
+    found = _find_images(columns, path_column, file, finder)
+    rows = [row for row, path in enumerate(found) if path]
+    paths = list(filter(None, found))
+    folder = os.path.relpath(file.parent, finder.root)
+    table = Table(file, "" if folder == "." else f"{folder}/", dict.fromkeys(paths, ()))
+    if len(rows) < len(found):
+        first = found.index(None)
+        example = f"{columns.place(first)}: {columns.cells[path_column][first]!r}"
+        table.passed_over.append(f"{len(found) - len(rows):,} row(s) that name no image, such as {example}")
+        columns = columns.select(rows)
+
+    split_column = columns.split_column([path_column, options.label_field])
+    if split_column and options.splits:
+        for row, (path, split) in enumerate(zip(paths, columns.splits(split_column), strict=True)):
+            if table.splits.setdefault(path, split) != split:
+                raise MaekitError(f"{columns.place(row)}: {path!r} is listed again in another split. Remove one row.")
+    try:
+        if groups := columns.groups(options):
+            table.groups = dict(zip(paths, groups, strict=True))
+        if column := columns.labels(options, [path_column, split_column]):
+            table.labels = _by_image(paths, column.labels, columns, options)
+            table.label_origin = column.origin
+    except MaekitError as error:
+        table.label_problem = str(error)
+    return table
 
 
-def open_table(table: Path, options: SourceOptions, *, whole_folder: bool = False) -> Splits:
-    """Splits come from a `split` column, or from folders such as `train/` and `val/` at the start of the paths.
+def _is_image(folder: Path, path: str) -> bool:
+    return extension(path) in IMAGE_EXTENSIONS and os.path.isfile(os.path.join(folder, path))
 
-    With `whole_folder`, images beside the table that it does not list are kept as unlabelled.
-    """
-    text = read_text(table)
-    is_json = table.suffix.lower() in (".jsonl", ".ndjson")
-    rows = list(_json_rows(text, table) if is_json else _delimited_rows(text, table, options))
-    require(rows, f"{table} lists no images.")
-    fields = dict.fromkeys(name for _, row in rows for name in row)
-    path_field = find_field(fields, options.image_field, _PATH_FIELDS, "--source.image_field", str(table))
-    label_field = find_field(fields, options.label_field, LABEL_FIELDS, "--source.label_field", str(table))
-    require(path_field, f"{table} has no file_name column, only {abridged(fields)}. Name it with --source.image_field.")
 
-    split_field = find_field(fields, None, ("split",), "", "")
-
-    labels: dict[str, Labels] = {}
-    stated_splits = {}
-    for line, row in rows:
-        path = str(row.get(path_field or "") or "").strip().replace("\\", "/")
-        require(path, f"{table}, line {line}: the {path_field} cell is empty.")
-        path, names = os.path.normpath(path), parse_labels(row.get(label_field or ""), options.label_separator)
-        require("\n" not in "".join((path, *names)), f"{table}, line {line}: a line break, or a quote never closed.")
-        stated_splits[path] = split_name(str(row.get(split_field or "") or "train").strip())
-        earlier = labels.setdefault(path, names)
-        require(
-            earlier == names or options.label_separator,
-            f"{table}, line {line}: {path!r} is listed again with another label. Remove one of the rows, "
-            "or set --source.label_separator if images have several labels.",
+def _find_images(columns: Columns, path_column: str, file: Path, finder: ImageFinder) -> list[str | None]:
+    """Each row's image. Paths are taken as they stand if most exist, so a missing file never gets another's place."""
+    cells = ["" if cell is None else as_path(cell) for cell in columns.cells[path_column]]
+    if not cells:
+        raise NotATable(f"{file} lists no images.")
+    for row, cell in enumerate(cells):
+        if "\n" in cell:
+            raise MaekitError(f"{columns.place(row)}: a line break, or a quote never closed.")
+    sample = cells[:: len(cells) // _SAMPLED_ROWS + 1]
+    if 2 * sum(os.path.isfile(os.path.join(file.parent, cell)) for cell in sample) >= len(sample):
+        return _as_they_stand(cells, file.parent, finder.root)
+    found = _by_ending(cells, columns, split_in(file.stem), finder)
+    if not any(found):
+        raise NotATable(
+            f"None of the files in {file} exists, such as {cells[0]!r}. If the images lie elsewhere, name their folder "
+            f"as the data, and add --source.labels {file}."
         )
-        labels[path] = tuple(dict.fromkeys(earlier + names))
-    require(
-        any((table.parent / path).is_file() for path in labels),
-        f"None of the files in {table} exists, such as {next(iter(labels))!r}. Paths are relative to the table.",
-    )
-    _drop_float_tails(labels)
-    if whole_folder:
-        listed = {os.path.abspath(table.parent / path) for path in labels}
-        labels |= {path: () for path in find_files(table.parent) if os.path.abspath(table.parent / path) not in listed}
-    by_split = _by_split(sorted(labels), stated_splits if split_field else None)  # the rows' order changes nothing
-    return {
-        split: partial(
-            files_source,
-            f"{table}:{split}" if len(by_split) > 1 else str(table),
-            table.parent,
-            paths,
-            [labels[path] for path in paths],
-            has_fields=True,
-        )
-        for split, paths in by_split.items()
-    }
+    return found
 
 
-def _by_split(paths: list[str], stated: dict[str, str] | None) -> dict[str, list[str]]:
-    firsts = [path.split("/", 2) for path in paths if "/" in path]
-    folders = folders_by_split({parts[0] for parts in firsts}, {parts[0] for parts in firsts if len(parts) > 2})
-    of_folder, by_split = {folder: split for split, folder in folders.items()}, defaultdict(list)
-    for path in paths:
-        split = of_folder.get(path.partition("/")[0], "train") if stated is None else stated.get(path, "unlabeled")
-        by_split[split].append(path)
-    return by_split
+def _as_they_stand(cells: Sequence[str], folder: Path, root: Path) -> list[str | None]:
+    """A missing image stays, to be named when it is read. A row such as `Total` goes."""
+    base, inside = os.path.abspath(folder), os.path.join(os.path.abspath(root), "")
+    in_root = os.path.join(base, "") == inside
+    found: list[str | None] = []
+    for cell in cells:
+        if extension(cell) not in IMAGE_EXTENSIONS and not os.path.isfile(os.path.join(base, cell)):
+            found.append(None)
+        elif in_root and not cell.startswith(("/", "..")):
+            found.append(cell)
+        else:
+            found.append(os.path.normpath(os.path.join(base, cell)).removeprefix(inside))
+    return found
 
 
-def _drop_float_tails(labels: dict[str, Labels]) -> None:
-    """A column of class indices with a blank in it comes out of pandas as `3.0`."""
-    if all(re.fullmatch(r"[0-9]+\.0", name) for names in labels.values() for name in names):
-        labels.update({path: tuple(name.removesuffix(".0") for name in names) for path, names in labels.items()})
+def _by_ending(cells: Sequence[str], columns: Columns, split: str | None, finder: ImageFinder) -> list[str | None]:
+    """Of images that match alike, `train.csv` means the one in a folder with `train` in its name."""
+    found: list[tuple[str | None, int]] = []
+    best_depth: dict[str | None, int] = {}
+    for row, cell in enumerate(cells):
+        paths, depth = finder.matches(cell)
+        if len(paths) > 1:
+            paths = [path for path in paths if split and split_in(path.rpartition("/")[0]) == split] or paths
+            if len(paths) > 1 and depth == cell.count("/"):  # else the cell names a folder that is not there
+                raise MaekitError(
+                    f"{columns.place(row)}: {cell!r} may be {abridged(paths, 2)}. "
+                    f"Name the right folder as the data, and add --source.labels {columns.name}."
+                )
+        path = paths[0] if len(paths) == 1 else None
+        found.append((path, depth))
+        best_depth[path] = max(depth, best_depth.get(path, 0))
+    # The row `cat/1.jpg` of a missing file also ends like `dog/1.jpg`, which has a row of its own.
+    return [path if depth == best_depth[path] else None for path, depth in found]
 
 
-def _json_rows(text: str, table: Path) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                yield number, dict(json.loads(line).items())
-            except (ValueError, AttributeError):
-                raise MaekitError(f"{table}, line {number}: expected one JSON object per line.") from None
-
-
-def _delimited_rows(text: str, table: Path, options: SourceOptions) -> Iterator[Row]:
-    lines = io.StringIO(text).readlines()
-    header_line, delimiter = _find_header(lines, table, options)
-    # An unclosed quote would swallow the rest of the file, and with it the empty line that is added here.
-    reader = csv.reader([*lines[header_line:], "\n", "\n"], delimiter=delimiter, skipinitialspace=True)
-    header, line = [name.strip() for name in next(reader)], header_line + 2
-    cells = header
-    with suppress(csv.Error):  # a cell past the reader's limit
-        for cells in reader:
-            texts = [_from_text_cell(cell.strip()) for cell in cells]
+def _by_image(
+    paths: Sequence[str], labels: Sequence[Labels], columns: Columns, options: SourceOptions
+) -> dict[str, Labels]:
+    by_image: dict[str, Labels] = {}
+    for row, (path, names) in enumerate(zip(paths, labels, strict=True)):
+        earlier = by_image.setdefault(path, names)
+        if earlier != names:
             require(
-                not any(texts[len(header) :]),
-                f"{table}, line {line}: more cells than the header has. Quote text that has {delimiter!r} in it.",
+                options.separator,
+                f"{columns.place(row)}: {path!r} is listed again with another label. Remove one of the rows, "
+                "or set --source.label_separator if images have several labels.",
             )
-            if any(texts) and texts != header:
-                yield line, dict(zip(header, texts, strict=False))
-            line = header_line + reader.line_num + 1
-    require(not cells and reader.line_num > len(lines) - header_line, f"{table}: a quote is never closed.")
-
-
-def _find_header(lines: list[str], table: Path, options: SourceOptions) -> tuple[int, str]:
-    """The header is the first line that some delimiter splits into cells of which one names the files."""
-    names = [options.image_field.lower().replace(" ", "_")] if options.image_field else _PATH_FIELDS
-    for number, line in enumerate(lines[:20]):
-        for delimiter in sorted(",;\t|", key=line.count, reverse=True):
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if find_field(cells, None, names, "", ""):
-                return number, delimiter
-    raise MaekitError(
-        f"{table} has no header with a {options.image_field or 'file_name'} column. "
-        "Start it with `file_name,label`, or name the column with --source.image_field."
-    )
+            by_image[path] = tuple(dict.fromkeys(earlier + names))
+    return by_image
