@@ -21,6 +21,8 @@ BENCHMARKS = {
     "loader": loader.main,
     "pack": data.pack,
     "manifest": data.manifest,
+    "opening": data.opening,
+    "many_classes": data.many_classes,
     "finetune": finetune.main,
     "predict": predict.main,
     "checkpoint": cluster.checkpoint,

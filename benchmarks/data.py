@@ -1,4 +1,4 @@
-"""Packing, against webdataset, and starting on very large data sets."""
+"""Packing, against webdataset, and the time and memory of very large data sets."""
 
 import itertools
 import json
@@ -7,10 +7,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
+from PIL import Image
 
 import maekit
-from benchmarks.race import command_seconds, own_process
+from benchmarks.race import command_seconds, own_process, peak_memory
 from maekit.common.console import show_table
 from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
@@ -19,6 +21,8 @@ from maekit.data.shards.manifest import MANIFEST
 from maekit.data.shards.tar_shard import index_name
 from maekit.data.sources.listing import Listing
 from maekit.data.sources.sources import Sources
+from maekit.models.folder import save_model
+from maekit.models.spec import Model, ModelSpec, build
 
 _SHARD_COUNTS, _BATCHES = (100, 1000, 10_000), 100
 _SHARD_WRITER_LOOP = """
@@ -95,3 +99,51 @@ def _start_loading(folder: Path) -> tuple[str, str, str]:
     seconds = time.perf_counter() - started
     peak = max(psutil.Process().memory_info().rss for _ in batches)
     return f"{source.count:,}", f"{seconds:.2f}", f"{(peak - memory) / 1e6:.0f}"
+
+
+def opening(files: int = 10**6, rows: int = 2 * 10**6) -> None:
+    """Time the opening of class folders of so many files, and of a table of so many rows. Each has its own process."""
+    results = []
+    with tempfile.TemporaryDirectory() as scratch:
+        paths = [f"{'folders' if n < files else 'more'}/class{n % 1000}/{n:07}.jpg" for n in range(rows)]
+        for folder in {os.path.dirname(path) for path in paths}:
+            Path(scratch, folder).mkdir(parents=True)
+        for path in paths:
+            os.mknod(os.path.join(scratch, path))
+        table = Path(scratch, "table.csv")
+        table.write_text("file_name,label\n" + "".join(f"{path},{path.split('/')[1]}\n" for path in paths))
+        for source in (Path(scratch, "folders"), table):
+            with own_process() as process:
+                results.append((source.name, *process.submit(_open, source).result()))
+    show_table(["source", "images", "seconds", "peak MB"], results)
+
+
+def _open(source: Path) -> tuple[str, str, str]:
+    started = time.perf_counter()
+    count = Sources().open(str(source)).count
+    return f"{count:,}", f"{time.perf_counter() - started:.1f}", f"{peak_memory():,.0f}"
+
+
+def many_classes(images: int = 80_000, classes: int = 20_000) -> None:
+    """Measure the peak memory of `evaluate` and `probe` with a very small model and very many classes."""
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        names, generator = tuple(f"c{n}" for n in range(classes)), np.random.default_rng(0)
+        for n in range(images):
+            file = Path(scratch, "images", names[n % classes], f"{n}.png")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(generator.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(file)
+        small = {"patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 1}
+        for command, multi_label in (("evaluate", False), ("evaluate", True), ("probe", False)):
+            spec = ModelSpec("vit_tiny_patch16_224", (8, 8), small, classes=names, multi_label=multi_label)
+            save_model(Model(spec, build(spec)), Path(scratch, "model"))
+            with own_process() as process:
+                peak = process.submit(_peak_of, command, Path(scratch)).result()
+            rows.append((command + ", multi-label" * multi_label, f"{peak:,.0f}"))
+    show_table(["command", "peak MB"], rows)
+
+
+def _peak_of(command: str, folder: Path) -> float:
+    probing = {"val": folder / "images", "l2": 1e4} if command == "probe" else {}  # a penalty that ends the fit soon
+    getattr(maekit, command)(model=folder / "model", data=folder / "images", **probing)
+    return peak_memory()

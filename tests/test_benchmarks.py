@@ -117,7 +117,8 @@ def toy_arguments(tmp_path, monkeypatch):
         "recipes": ("tiny32_fast",),
         "minutes": 4,
         **dict.fromkeys(["rounds", "seeds"], 1),
-        **dict.fromkeys(["batch", "steps", "times"], 2),
+        **dict.fromkeys(["batch", "steps", "times", "files", "classes"], 2),
+        **dict.fromkeys(["rows", "images"], 4),
     }
     race._until_exit.close()
 

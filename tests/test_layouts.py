@@ -210,6 +210,15 @@ TABLES = {
         [""],
         {"train": EVEN, "test": EVEN},
     ),
+    "a log and notes": (
+        classes(""),
+        {
+            "logs/log.csv": [("epoch", "lr"), *((n, n % 2) for n, _ in ROWS)],
+            "notes.txt": [("red/0.jpg", "is blurry"), *(("and more", "words", "here") for _ in ROWS)],
+        },
+        [""],
+        {"train": EVEN},
+    ),
     "captions": (
         classes(""),
         {"metadata.csv": [("file_name", "text"), *((f"{name}/{n}.jpg", f"thing {n % 2}") for n, name in ROWS)]},
@@ -332,6 +341,13 @@ TWO_READINGS = {
         "folders 'blue'.*t.csv.*--source.labels",
         {"labels": "t.csv"},
         {"x", "y"},
+    ),
+    "a table for each folder": (
+        flat("a/{}.jpg", "b/x{}.jpg"),
+        {"a/t.csv": labelled(*"pqpqpq")["t.csv"]},
+        "folders 'a', 'b', or be in",
+        {"labels": "folders"},
+        {"a", "b"},
     ),
     "two tables": (
         flat("{}.jpg")[:2],

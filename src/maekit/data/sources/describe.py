@@ -30,8 +30,10 @@ def describe_classes(source: Source) -> str:
     if len(names) > 2 * _CLASSES_AT_EACH_END:
         names[_CLASSES_AT_EACH_END:-_CLASSES_AT_EACH_END] = ["..."]
     smallest, largest = (extreme(counts.classes, key=counts.classes.__getitem__) for extreme in (min, max))
+    sizes = f"Smallest: {smallest} ({counts.classes[smallest]:,}). Largest: {largest} ({counts.classes[largest]:,})."
+    if smallest == largest:
+        sizes = f"Each has {counts.classes[smallest]:,} images."
     return (
         f"{source.name}: {len(counts.classes):,} classes{', several per image' if counts.multi_label else ''}, "
-        f"from {source.label_origin}: {', '.join(names)}. "
-        f"Smallest: {smallest} ({counts.classes[smallest]:,}). Largest: {largest} ({counts.classes[largest]:,})."
+        f"from {source.label_origin}: {', '.join(names)}. {sizes}"
     )

@@ -27,7 +27,6 @@ def open_image(path: Path) -> Dataset:
 def open_listed_images(file: Path, options: SourceOptions) -> Dataset:
     """Only the images that a table names."""
     table = open_table(file, ImageFinder(file.parent, cache(partial(Listing, file.parent))), options)
-    table.preferred = True
     paths = sorted(table.labels)  # the rows' order changes nothing
     return _Images(str(file), file.parent, options, [table]).dataset(paths, table.passed_over)
 

@@ -60,7 +60,7 @@ def tree_of(folders: Collection[str]) -> Tree:
 
 
 def find_splits(images_in: Mapping[str, int], where: str) -> dict[str, tuple[str, str]]:
-    """For each folder of images: its split, and its path without the splits' folders. Nothing if there are no splits."""
+    """For each folder of images: its split, and its path without the split's folder. Empty without splits."""
     tree = tree_of(images_in)
     roots = {f"{parent}{name}/": split for parent in list(tree) for name, split in _splits_among(tree, parent).items()}
     # One class may have lost all its folders but `train/`.

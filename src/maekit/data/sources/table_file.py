@@ -132,7 +132,8 @@ def _shape_by_images(sample: list[str], image_field: str | None, names_image: Na
             if image_field in (None, str(column + 1)) or image_field in sampled:
                 scores[delimiter, column] = _score(sampled, names_image)
     best = max(scores, key=scores.__getitem__, default=None)
-    if best is None or not scores[best][0]:
+    lines = sum(bool(line.strip()) for line in sample)
+    if best is None or 2 * scores[best][0] < max(1, min(lines - 2, _TITLE_LINES)):  # prose may name an image too
         raise NotATable(
             f"No column of {file} names an image in its folder or below, or it is not UTF-8 text. If the images lie "
             f"elsewhere, name their folder as the data, and add --source.labels {file}."

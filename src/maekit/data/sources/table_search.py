@@ -55,11 +55,10 @@ def _open_all(
     tables, errors = [], list[MaekitError]()
     for file in files:
         try:
-            tables.append(open_table(file, finder, options))
-            tables[-1].preferred = preferred
+            tables.append(open_table(file, finder, options, preferred))
         except MaekitError as error:
-            if preferred or not isinstance(error, NotATable):
-                errors.append(error)
+            if (preferred or not isinstance(error, NotATable)) and options.labels != FOLDERS:
+                errors.append(error if preferred else MaekitError(f"{error} Or add --source.labels {FOLDERS}."))
     return tables, errors
 
 
@@ -72,13 +71,17 @@ def choose_tables(tables: Sequence[Table], paths: Sequence[str], by_folder: Mapp
     for table in tables:
         pairs = Counter((by_folder[folder_of(path)], table.labels[path]) for path in paths if path in table.labels)
         folders, classes = map(set, zip(*pairs, strict=True))
-        if len(folders) == 1:  # it is about one folder, which may hold all the data or be one class of many
-            if pairs.total() >= _MOST * len(paths):
-                chosen.append(table)
-        elif 2 * len(folders) > pairs.total() and len(folders) > len(classes):  # a folder for each image
+        if len(folders) == 1:  # the folder may hold all the data, or be one class with notes on its images
+            folders_are_classes = pairs.total() < _MOST * len(paths)
+            agree = len(classes) == 1 or not table.has_header
+        else:
+            one_for_each_image = 2 * len(folders) > pairs.total() and len(folders) > len(classes)
+            folders_are_classes = not one_for_each_image or bool(table.label_problem)
+            agree = len(pairs) == len(folders) == len(classes)
+        if not folders_are_classes:
             chosen.append(table)
-        elif table.label_problem or not len(pairs) == len(folders) == len(classes):
-            names = sorted(name for labels in folders for name in labels)
+        elif not agree:
+            names = sorted(name for labels in set(by_folder.values()) for name in labels)
             raise MaekitError(
                 f"The classes may be the folders {abridged(names, 3)}, or be in {table.file}. "
                 f"Choose with --source.labels {FOLDERS} or --source.labels {table.file}."

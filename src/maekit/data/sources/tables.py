@@ -11,10 +11,11 @@ from maekit.data.sources.columns import Columns
 from maekit.data.sources.matching import ImageFinder, as_path
 from maekit.data.sources.options import SourceOptions
 from maekit.data.sources.source import Labels
-from maekit.data.sources.splits import split_in
+from maekit.data.sources.splits import split_in, words
 from maekit.data.sources.table_file import NotATable, read_table
 
 _SAMPLED_ROWS = 100
+_ID_WORDS = {"id", "image", "img", "file", "filename", "name", "photo", "picture"}
 
 
 @dataclass
@@ -24,9 +25,10 @@ class Table:
     file: Path
     folder: str  # the file's, from that root
     labels: dict[str, Labels]  # every listed image, with or without a label
+    preferred: bool  # named by the user, or with a usual name such as `labels.csv`
+    has_header: bool
     label_origin: str = ""  # blank if it has no label column
     label_problem: str = ""
-    preferred: bool = False  # named by the user, or with a usual name such as `labels.csv`
     split_of_name: str = ""
     splits: dict[str, str] = field(default_factory=dict)
     groups: dict[str, str] = field(default_factory=dict)
@@ -37,17 +39,20 @@ class Table:
         return bool(self.label_origin or self.label_problem)
 
 
-def open_table(file: Path, finder: ImageFinder, options: SourceOptions) -> Table:
+def open_table(file: Path, finder: ImageFinder, options: SourceOptions, preferred: bool = True) -> Table:
     def names_image(cell: str) -> bool:
         path = as_path(cell)
         return _is_image(file.parent, path) or bool(finder.matches(path)[0])
 
     columns, path_column = read_table(file, options.image_field, names_image)
+    are_numbers = all(str(cell).isdecimal() for cell in columns.cells[path_column])
+    if are_numbers and not preferred and not _ID_WORDS & set(words(path_column)):  # as the epochs of a log
+        raise NotATable(f"The numbers in {file} may count anything.")
     found = _find_images(columns, path_column, file, finder)
     rows = [row for row, path in enumerate(found) if path]
     paths = list(filter(None, found))
     folder = os.path.relpath(file.parent, finder.root)
-    table = Table(file, "" if folder == "." else f"{folder}/", dict.fromkeys(paths, ()))
+    table = Table(file, "" if folder == "." else f"{folder}/", dict.fromkeys(paths, ()), preferred, columns.has_header)
     if len(rows) < len(found):
         first = found.index(None)
         example = f"{columns.place(first)}: {columns.cells[path_column][first]!r}"

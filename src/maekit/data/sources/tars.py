@@ -70,7 +70,7 @@ def _split_by_members(source: Source, folders: Counter[str], options: SourceOpti
         return Dataset({"train": lambda: source}, {"train": source.count})
     try:
         layout = find_splits(folders, source.name) if options.splits else {}
-    except MaekitError:
+    except MaekitError as error:
         source = replace(source, label_problem=str(error))
         return Dataset({"train": lambda: source}, {"train": source.count})
     by_split: dict[str, Counter[str]] = defaultdict(Counter)
