@@ -19,6 +19,7 @@ BENCHMARKS = {
     "step": step.main,
     "dropped_paths": step.dropped_paths,
     "loader": loader.main,
+    "bands": loader.bands,
     "pack": data.pack,
     "manifest": data.manifest,
     "opening": data.opening,

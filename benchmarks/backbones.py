@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.race import ON_GPU, own_process, peak_memory
 from benchmarks.step import new_model, training_round
 from maekit.common.console import show_table
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.models.spec import ModelSpec
 from maekit.objectives.classification import Classification, LabelLoss
 
@@ -38,7 +39,9 @@ def main(plot: Path = Path("docs/backbones.png")) -> None:
 
 
 def _measure(architecture: str, size: int) -> tuple[float, float]:
-    objective = Classification(new_model(ModelSpec(architecture, (size, size), classes=("a", "b"))), LabelLoss())
+    objective = Classification(
+        new_model(ModelSpec(architecture, Preprocessing((size, size)), classes=("a", "b"))), LabelLoss()
+    )
     run = training_round(objective, [size], _BATCH, 20 if ON_GPU else 1, compiled=False)
     times = []
     for _ in range(3):

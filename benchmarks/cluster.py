@@ -14,6 +14,7 @@ from accelerate import Accelerator
 from benchmarks.race import ON_GPU, lasting_runtime
 from benchmarks.step import Step, new_model
 from maekit.common.console import show_table
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.models.spec import ModelSpec
 from maekit.objectives.mae.decoders import DecoderConfig
 from maekit.objectives.mae.model import MaskedAutoencoder
@@ -23,7 +24,9 @@ from maekit.training.run_folder import RunFolder
 
 def checkpoint(rounds: int = 4, threads: int | None = None) -> None:
     """Time how long a checkpoint of MAE ViT-B holds training up, against Accelerate's save_state."""
-    objective = MaskedAutoencoder(new_model(ModelSpec("vit_base_patch16_224", (224, 224))), DecoderConfig())
+    objective = MaskedAutoencoder(
+        new_model(ModelSpec("vit_base_patch16_224", Preprocessing((224, 224)))), DecoderConfig()
+    )
     train_step = Step(objective, lasting_runtime(workers=0, threads=threads), compiled=False)
     batch, state, accelerator = objective.example_batch(8), train_step.state, Accelerator(cpu=not ON_GPU)
     accelerator.prepare(objective, *state.optimiser.algorithms)

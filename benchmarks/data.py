@@ -14,6 +14,7 @@ from PIL import Image
 import maekit
 from benchmarks.race import command_seconds, own_process, peak_memory
 from maekit.common.console import show_table
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
@@ -92,7 +93,7 @@ def _made_up(real: Path, folder: Path, count: int) -> Path:
 def _start_loading(folder: Path) -> tuple[str, str, str]:
     memory, started = psutil.Process().memory_info().rss, time.perf_counter()
     source = Sources().open(str(folder))
-    batches = TrainLoader([Sampler(source, 256, 0)], (32, 32), CropConfig(), 0, 0).load(
+    batches = TrainLoader([Sampler(source, 256, 0)], Preprocessing((32, 32)), CropConfig(), 0, 0).load(
         range(_BATCHES), [slice(0, 256)], 0
     )
     next(batches)
@@ -135,7 +136,9 @@ def many_classes(images: int = 80_000, classes: int = 20_000) -> None:
             Image.fromarray(generator.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(file)
         small = {"patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 1}
         for command, multi_label in (("evaluate", False), ("evaluate", True), ("probe", False)):
-            spec = ModelSpec("vit_tiny_patch16_224", (8, 8), small, classes=names, multi_label=multi_label)
+            spec = ModelSpec(
+                "vit_tiny_patch16_224", Preprocessing((8, 8)), small, classes=names, multi_label=multi_label
+            )
             save_model(Model(spec, build(spec)), Path(scratch, "model"))
             with own_process() as process:
                 peak = process.submit(_peak_of, command, Path(scratch)).result()

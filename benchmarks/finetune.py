@@ -9,6 +9,7 @@ import torch
 from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, lasting_runtime, race
 from benchmarks.step import Step, new_model
 from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
@@ -17,10 +18,10 @@ from maekit.models.spec import ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss
 
 _CLASSES = tuple(map(str, range(1000)))
-_VIT_SMALL = ModelSpec("vit_small_patch16_224", (224, 224), classes=_CLASSES)
+_VIT_SMALL = ModelSpec("vit_small_patch16_224", Preprocessing((224, 224)), classes=_CLASSES)
 _VIT_32 = ModelSpec(
     "vit_tiny_patch16_224",
-    (32, 32),
+    Preprocessing((32, 32)),
     {"patch_size": 4, "embed_dim": 128, "depth": 6, "num_heads": 4},
     classes=_CLASSES[:10],
 )
@@ -52,9 +53,11 @@ def ours(spec: ModelSpec, folder: Path, batch_size: int, steps: int) -> Round:
     objective = Classification(new_model(spec, drop_path_rate=0.1), LabelLoss(smoothing=0.1))
     step = Step(objective, runtime, compiled=True, ema=0.9998)
     sampler = Sampler(source, batch_size, 0, {name: index for index, name in enumerate(source.label_counts.classes)})
-    batches = TrainLoader([sampler], spec.image_size, CropConfig(0.08), len(spec.classes), 0)
+    batches = TrainLoader([sampler], spec.preprocessing, CropConfig(0.08), len(spec.classes), 0)
     loaded = batches.load(range(10**9), [slice(0, batch_size)], runtime.workers, ON_GPU)
-    augment = Augmenter(AugmentConfig(2, 9, 0.25, 0.8, 1.0), Normaliser(spec.mean, spec.std, DEVICE))
+    augment = Augmenter(
+        AugmentConfig(2, 9, 0.25, 0.8, 1.0), Normaliser(spec.preprocessing.mean, spec.preprocessing.std, DEVICE)
+    )
 
     def run() -> int:
         for batch in itertools.islice(loaded, steps):

@@ -7,12 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import tifffile
 import torch
 
 import maekit
 from benchmarks.race import Round, race
 from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.loading.loader import TrainLoader
+from maekit.data.loading.pixels import PixelConfig, with_values_of_data
+from maekit.data.loading.profile import Profile
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
 from maekit.data.sources.sources import Sources
@@ -52,7 +56,7 @@ def main(photos: Path, rounds: int = 5) -> None:
 def ours(shards: Path, min_scale: float = 0.2, repeats: int = 1, augmented: bool = False) -> Round:
     torch.set_num_threads(1)
     sampler = Sampler(Sources().open(str(shards)), _BATCH, 0, repeats=repeats)
-    batches: Any = TrainLoader([sampler], (224, 224), CropConfig(min_scale), 0, 0).load(
+    batches: Any = TrainLoader([sampler], Preprocessing((224, 224)), CropConfig(min_scale), 0, 0).load(
         range(10**9), [slice(0, _BATCH)], 0
     )
     if augmented:
@@ -79,3 +83,38 @@ def peer(shards: Path, kind: str) -> Round:
     images = iter(samples.map(lambda sample: transform(Image.open(io.BytesIO(sample["jpg"])).convert("RGB"))))
     collate = torch.utils.data.default_collate
     return lambda: sum(len(collate(list(itertools.islice(images, _BATCH)))) for _ in range(_BATCHES_PER_ROUND))
+
+
+def bands(tiffs: Path, size: int = 64, rounds: int = 5) -> None:
+    """Time random crops of a folder of many-band TIFFs on one core, against tifffile and torchvision."""
+    contenders = {
+        "maekit": partial(_our_bands, tiffs, size),
+        "tifffile and torchvision": partial(_peer_bands, tiffs, size),
+    }
+    race(f"{size} px", contenders, rounds)
+
+
+def _our_bands(tiffs: Path, size: int) -> Round:
+    torch.set_num_threads(1)
+    source = Sources().open(str(tiffs))
+    preprocessing = with_values_of_data(Preprocessing((size, size)), Profile(source), PixelConfig())
+    loader = TrainLoader([Sampler(source, _BATCH, 0)], preprocessing, CropConfig(), 0, 0)
+    batches = loader.load(range(10**9), [slice(0, _BATCH)], 0)
+    return lambda: sum(map(len, itertools.islice(batches, _BATCHES_PER_ROUND)))
+
+
+def _peer_bands(tiffs: Path, size: int) -> Round:
+    """Like ours, it crops before it converts to floats, and leaves the normalisation to the device."""
+    from torchvision.transforms import v2
+
+    torch.set_num_threads(1)
+    files = itertools.cycle(sorted(tiffs.rglob("*.tif")))
+    flip = v2.RandomHorizontalFlip()
+
+    def load(file: Path) -> torch.Tensor:
+        image = torch.from_numpy(tifffile.imread(file)).permute(2, 0, 1)
+        box = v2.RandomResizedCrop.get_params(image, [0.2, 1], [3 / 4, 4 / 3])
+        crop = v2.functional.crop(image, *box).float().div_(10_000).clamp_(0, 1)
+        return flip(v2.functional.resize(crop, [size, size], v2.InterpolationMode.BICUBIC))
+
+    return lambda: sum(len(torch.stack([load(next(files)) for _ in range(_BATCH)])) for _ in range(_BATCHES_PER_ROUND))

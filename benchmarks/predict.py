@@ -10,7 +10,7 @@ from maekit.commands.predict import PredictConfig, predictions
 from maekit.data.sources.files import Files, files_source
 from maekit.data.sources.listing import Listing
 from maekit.inference.predictor import Predictor
-from maekit.models.load import load_classifier
+from maekit.models.load import load_model
 
 
 def main(photos: Path, model: str = "google/vit-base-patch16-224", images: int = 32, rounds: int = 3) -> None:
@@ -25,7 +25,7 @@ def main(photos: Path, model: str = "google/vit-base-patch16-224", images: int =
 
 def ours(model: str, folder: Path, files: list[str]) -> Round:
     config = PredictConfig(model=model, data=str(folder))
-    predictor = Predictor(load_classifier(model), lasting_runtime())
+    predictor = Predictor(load_model(model), lasting_runtime())
     source = files_source("photos", Files(folder, files, [()] * len(files)))
     return lambda: len(list(predictions(predictor, source, config)))
 

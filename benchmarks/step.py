@@ -11,6 +11,7 @@ from torch import Tensor
 import maekit
 from benchmarks.race import DEVICE, ON_GPU, Round, compile_layers, lasting_runtime, race
 from maekit.data.batch import Batch
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.models.spec import Model, ModelSpec, build
 from maekit.objectives.classification import Classification, LabelLoss
 from maekit.objectives.drop_path import skip_dropped_paths
@@ -72,7 +73,9 @@ def dropped_paths(rounds: int = 5) -> None:
 
 
 def _dropping(skip: bool) -> Round:
-    vit = new_model(ModelSpec("vit_base_patch16_224", (224, 224), classes=("a", "b")), drop_path_rate=0.2)
+    vit = new_model(
+        ModelSpec("vit_base_patch16_224", Preprocessing((224, 224)), classes=("a", "b")), drop_path_rate=0.2
+    )
     if skip:
         skip_dropped_paths(vit.network)
     return training_round(Classification(vit, LabelLoss()), [224], *_SHAPES["mae_base"][1 + ON_GPU])
@@ -131,11 +134,11 @@ def training_round(
 def ours(case: Case, size: int | None = None) -> Round:
     size = size or _SHAPES[case][0]
     if case == "simmim":
-        spec = ModelSpec("swin_tiny_patch4_window7_224", (size, size), {"window_size": size // 32})
+        spec = ModelSpec("swin_tiny_patch4_window7_224", Preprocessing((size, size)), {"window_size": size // 32})
         objective = SimMIM(new_model(spec, drop_path_rate=0.0))
     else:
         small = case == "mae_32"
-        vit = new_model(ModelSpec("vit_base_patch16_224", (size, size), SMALL_VIT if small else {}))
+        vit = new_model(ModelSpec("vit_base_patch16_224", Preprocessing((size, size)), SMALL_VIT if small else {}))
         objective = MaskedAutoencoder(vit, DecoderConfig("self", 128, 2, 4) if small else DecoderConfig())
     return training_round(objective, [size], *_SHAPES[case][1 + ON_GPU])
 
@@ -143,7 +146,7 @@ def ours(case: Case, size: int | None = None) -> Round:
 def fast_schedule() -> Round:
     """Equal numbers of steps at each size of the shipped recipe."""
     recipe = maekit.mae.configure({"config": "vit_base_fast"})
-    vit = new_model(ModelSpec(recipe.backbone, (recipe.image_size,) * 2))
+    vit = new_model(ModelSpec(recipe.backbone, Preprocessing((recipe.image_size,) * 2)))
     objective = MaskedAutoencoder(vit, recipe.decoder, recipe.mask_ratio, True, recipe.predict_ratio)
     sizes, shape = (*recipe.early_sizes, recipe.image_size), _SHAPES["mae_base_fast"][1 + ON_GPU]
     return training_round(objective, sizes, *shape, optim=recipe.optim)

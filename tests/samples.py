@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import maekit
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
@@ -33,8 +34,8 @@ SWIN = {
 COLOURS = {"blue": (40, 40, 220), "green": (40, 220, 40), "red": (220, 40, 40)}
 
 
-def new_model(*spec, drop_path_rate=None, **fields):
-    spec = ModelSpec(*spec, **fields)
+def new_model(architecture, size, *args, drop_path_rate=None, **fields):
+    spec = ModelSpec(architecture, Preprocessing(size), *args, **fields)
     return Model(spec, build(spec, drop_path_rate=drop_path_rate))
 
 
@@ -147,7 +148,9 @@ def global_batches(source, batch_size, steps, ranks=1, workers=0, limit=1000, se
             Sources(SourceOptions(**options)).open(str(source)), batch_size, seed, lanes=options.get("open_shards")
         )
         parts = split_batch(batch_size, rank, ranks, limit)
-        loaded = list(TrainLoader([sampler], (8, 8), CropConfig(), 0, seed).load(range(steps), parts, workers))
+        loaded = list(
+            TrainLoader([sampler], Preprocessing((8, 8)), CropConfig(), 0, seed).load(range(steps), parts, workers)
+        )
         shares.append([loaded[step * len(parts) : (step + 1) * len(parts)] for step in range(steps)])
     whole = [[part for share in step for part in share] for step in zip(*shares, strict=True)]
     return [

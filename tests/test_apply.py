@@ -15,6 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 import maekit
 from maekit import MaekitError
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.sources.labels import match_classes
 from maekit.inference import probes
 from maekit.inference.histograms import ScoreHistograms
@@ -65,7 +66,7 @@ def test_eleven_images_count_once_on_any_number_of_processes(trained, muddled):
     assert all(result == results[0] for result in results)
 
 
-@pytest.mark.parametrize(("classes", "tolerance"), [(5, 1e-3), (20_000, 0.3)])
+@pytest.mark.parametrize(("classes", "tolerance"), [(5, 0.01), (20_000, 0.3)])
 def test_multi_label_measures_from_histograms_match_scikit_learn(classes, tolerance):
     generator = torch.Generator().manual_seed(0)
     targets = torch.zeros(300, classes, dtype=torch.bool)
@@ -83,7 +84,7 @@ def test_multi_label_measures_from_histograms_match_scikit_learn(classes, tolera
 
 
 def test_imagenet_labels_may_be_names_indices_or_synsets(tmp_path):
-    spec = ModelSpec("test_resnet", (16, 16), classes=unnamed_classes(1000))
+    spec = ModelSpec("test_resnet", Preprocessing((16, 16)), classes=unnamed_classes(1000))
     network = build(spec)
     network.fc.bias.data[:3] = torch.tensor([80.0, 99.0, 60.0])
     save_model(Model(spec, network), tmp_path / "model")

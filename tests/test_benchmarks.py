@@ -9,7 +9,9 @@ from dataclasses import replace
 from functools import partialmethod
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import tifffile
 import timm
 import torch
 import transformers
@@ -104,7 +106,10 @@ def toy_arguments(tmp_path, monkeypatch):
     for name, architecture in (("_RESNET", "test_resnet"), ("_VIT", "test_vit")):
         save_model(new_model(architecture, (32, 32), classes=("a", "b")), tmp_path / name)
         monkeypatch.setattr(accuracy, name, str(tmp_path / name))
+    (tmp_path / "tiffs").mkdir()
+    tifffile.imwrite(tmp_path / "tiffs/a.tif", np.arange(3328, dtype="uint16").reshape(16, 16, 13))
     yield {
+        "tiffs": tmp_path / "tiffs",
         "cifar": tmp_path / "cifar",
         "thumbnails": tmp_path / "cifar/train",
         "photos": write_files(tmp_path / "photos", photos),

@@ -10,6 +10,7 @@ import maekit
 from maekit import MaekitError
 from maekit.data.augment.augmenter import Normaliser
 from maekit.data.batch import Batch
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.models.spec import Model, ModelSpec, build
 from maekit.runtime.devices import DeviceConfig, Runtime
 from maekit.training.teacher import Teacher
@@ -42,12 +43,15 @@ def test_the_result_is_a_distilled_deit_that_averages_its_heads(trained):
 
 
 def test_a_teacher_is_aligned_by_name_and_fed_its_own_way():
-    spec = ModelSpec("test_resnet", (32, 32), mean=(0.1, 0.2, 0.3), std=(0.5, 0.6, 0.7), classes=("c", "a", "b"))
+    spec = ModelSpec("test_resnet", Preprocessing((32, 32), (0.1, 0.2, 0.3), (0.5, 0.6, 0.7)), classes=("c", "a", "b"))
     network, runtime = build(spec).eval(), Runtime(DeviceConfig(precision="fp32"))
     student_input, pixels = Normaliser([0.9] * 3, [0.2] * 3, runtime.device), 255 * torch.rand(2, 3, 16, 16)
     enlarged = torch.nn.functional.interpolate(pixels / 255, (32, 32), mode="bilinear")
-    expected = network((enlarged - torch.tensor(spec.mean).view(3, 1, 1)) / torch.tensor(spec.std).view(3, 1, 1))
-    teacher = Teacher(Model(spec, network), ["a", "b", "c"], student_input, runtime)
+    expected = network(
+        (enlarged - torch.tensor(spec.preprocessing.mean).view(3, 1, 1))
+        / torch.tensor(spec.preprocessing.std).view(3, 1, 1)
+    )
+    teacher = Teacher(Model(spec, network), ["a", "b", "c"], Preprocessing((16, 16), (0.9,) * 3, (0.2,) * 3), runtime)
     torch.testing.assert_close(teacher(student_input(pixels)), expected[:, [1, 2, 0]], atol=1e-4, rtol=0)
 
 

@@ -44,11 +44,11 @@ def test_a_setting_that_is_newer_than_a_run_cannot_change_it(stored):
 @pytest.mark.parametrize("file", ["shards/_info.json", "model/config.json", "run/checkpoints/step-000000002.pt"])
 def test_a_newer_version_is_refused(stored, file):
     if file.endswith(".pt"):
-        torch.save(torch.load(file) | {VERSION_KEY: 2}, file)
+        torch.save(torch.load(file) | {VERSION_KEY: 9}, file)
     else:
         content = json.loads(Path(file).read_text())
-        content["maekit"]["format_version"] = 2
+        content["maekit"]["format_version"] = 9
         Path(file).write_text(json.dumps(content))
-    with pytest.raises(MaekitError, match="format version 2.*Upgrade maekit"):
+    with pytest.raises(MaekitError, match="format version 9.*Upgrade maekit"):
         maekit.predict(model="model", data="shards")
         maekit.classify(config="run/config.yaml")

@@ -9,6 +9,7 @@ import transformers
 from samples import SWIN, VIT, new_model
 
 from maekit.data.batch import Batch
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.models.convert.keys import from_transformers, under
 from maekit.models.folder import save_model
 from maekit.models.load import load_model
@@ -114,7 +115,7 @@ def test_simmim_loss_and_gradients_match_transformers():
 
 
 def test_information_crosses_window_borders_only_in_shifted_blocks():
-    plain, shifted = build(ModelSpec(SWIN["backbone"], (16, 16), SWIN_ARGS)).eval().layers[0].blocks
+    plain, shifted = build(ModelSpec(SWIN["backbone"], Preprocessing((16, 16)), SWIN_ARGS)).eval().layers[0].blocks
 
     def reach(block, row, column):
         tokens = torch.randn(1, 8, 8, 16, requires_grad=True)
@@ -130,7 +131,7 @@ def test_information_crosses_window_borders_only_in_shifted_blocks():
 
 
 def test_rectangles_have_the_right_grid_and_patches_go_there_and_back():
-    vit, images = build(ModelSpec(VIT["backbone"], (32, 128), VIT_ARGS)), torch.randn(2, 3, 32, 128)
+    vit, images = build(ModelSpec(VIT["backbone"], Preprocessing((32, 128)), VIT_ARGS)), torch.randn(2, 3, 32, 128)
     initialise_encoder(vit)
     table = vit.pos_embed[0, 1:].view(8, 32, 32)
     assert table[5, 9, [0, 8, 16, 24]].tolist() == pytest.approx([math.sin(9), math.cos(9), math.sin(5), math.cos(5)])
@@ -146,11 +147,15 @@ def contract(name):
     decoder = {"kind": "cross" if name == "mae_cross" else "self", "width": 64, "depth": 2, "heads": 2}
     if name.startswith("mae"):
         settings = {"method": "mae", "decoder": decoder, "mask_ratio": 0.75, "norm_pix_loss": True}
-        spec = ModelSpec(VIT["backbone"], (16, 16), VIT_ARGS, pretraining=settings)
+        spec = ModelSpec(VIT["backbone"], Preprocessing((16, 16)), VIT_ARGS, pretraining=settings)
     elif name == "simmim":
-        spec = ModelSpec(SWIN["backbone"], (16, 16), SWIN_ARGS, pretraining={"method": "simmim", "mask_ratio": 0.6})
+        spec = ModelSpec(
+            SWIN["backbone"], Preprocessing((16, 16)), SWIN_ARGS, pretraining={"method": "simmim", "mask_ratio": 0.6}
+        )
     else:
-        spec = ModelSpec(DISTILLED_DEIT if name == "distill" else VIT["backbone"], (16, 16), VIT_ARGS, classes=CLASSES)
+        spec = ModelSpec(
+            DISTILLED_DEIT if name == "distill" else VIT["backbone"], Preprocessing((16, 16)), VIT_ARGS, classes=CLASSES
+        )
     return objective_of(Model(spec, build(spec, drop_path_rate=0.0))), spec
 
 

@@ -52,6 +52,13 @@ def test_accuracy_is_within_one_image(name):
 
 
 @torch.no_grad()
+def test_dinov2():
+    images = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    theirs = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(images).pooler_output
+    torch.testing.assert_close(load_model("facebook/dinov2-small").network(images), theirs, atol=1e-3, rtol=0)
+
+
+@torch.no_grad()
 def test_mae_loss():
     ours, theirs = (
         masked_objective(load_model("facebook/vit-mae-base")),

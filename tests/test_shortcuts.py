@@ -13,6 +13,7 @@ from samples import VIT, encoded, noisy, train, write_files
 
 import maekit
 from maekit import MaekitError
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
@@ -66,7 +67,7 @@ def test_a_model_trained_on_hog_rebuilds_pixels_exports_and_continues(colours, t
 @pytest.mark.parametrize("silenced", ["attn.proj", "mlp.fc2"])
 def test_skipped_paths_leave_some_images_alone_and_scale_up_the_rest(silenced):
     torch.manual_seed(0)
-    network = build(ModelSpec(VIT["backbone"], (16, 16), VIT["backbone_args"]), drop_path_rate=0.25)
+    network = build(ModelSpec(VIT["backbone"], Preprocessing((16, 16)), VIT["backbone_args"]), drop_path_rate=0.25)
     block, tokens = network.blocks[-1], torch.randn(8, 5, 32, requires_grad=True)
     torch.nn.init.zeros_(block.get_submodule(silenced).weight)
     whole = copy.deepcopy(block).eval()
@@ -96,7 +97,9 @@ def photos(tmp_path_factory):
 
 def batches_of(folder, size, parts, repeats=1, workers=0, **options):
     sampler = Sampler(Sources().open(str(folder)), 6 * repeats, 0, repeats=repeats)
-    return list(TrainLoader([sampler], size, CropConfig(), 0, 0, **options).load(range(1), parts, workers))
+    return list(
+        TrainLoader([sampler], Preprocessing(size), CropConfig(), 0, 0, **options).load(range(1), parts, workers)
+    )
 
 
 @pytest.mark.parametrize(("kind", "rows"), [("self", 12), ("self", 8), ("cross", 8)])

@@ -7,6 +7,7 @@ import torch
 
 from maekit.common.rng import purpose, uniform
 from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.loading.loader import TrainLoader
 from maekit.data.loading.sampler import Sampler
 from maekit.data.loading.views import CropConfig
@@ -22,7 +23,7 @@ def checksum(*tensors):
 def test_an_augmented_batch_is_the_released_one():
     source = Sources().open(str(Path(__file__).parent / "formats/1/shards"))
     sampler = Sampler(source, 32, SEED, {"blue": 0, "red": 1}, repeats=2)
-    batch = TrainLoader([sampler], (8, 8), CropConfig(), 2, SEED).build((5, slice(0, 32)))
+    batch = TrainLoader([sampler], Preprocessing((8, 8)), CropConfig(), 2, SEED).build((5, slice(0, 32)))
     mask = uniform(batch.seeds, 16, purpose("mask")).argsort(dim=1)
     loaded = checksum(batch.images, batch.targets, batch.seeds, mask)
 

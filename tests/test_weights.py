@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from samples import SWIN, VIT, train, weights
 
 from maekit import MaekitError, classify
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.models.adapt import transfer
 from maekit.models.convert.keys import to_transformers
 from maekit.models.load import load_model
@@ -50,7 +51,9 @@ def model_of(spec):
 )
 def test_published_parameter_counts(recipe, millions):
     """The papers round these to 86, 307 (304 in MAE's), 632, 29, 50 and 88 M."""
-    spec = ModelSpec(classify.configure({"config": recipe}).backbone, (224, 224), classes=tuple(map(str, range(1000))))
+    spec = ModelSpec(
+        classify.configure({"config": recipe}).backbone, Preprocessing((224, 224)), classes=tuple(map(str, range(1000)))
+    )
     with torch.device("meta"):
         assert round(model_of(spec).parameter_count / 1e6, 1) == millions
 
@@ -184,9 +187,12 @@ def test_pickled_code_is_never_run(tmp_path):
 )
 def test_positions_are_resampled_and_prefix_tokens_untouched(before, after, patch):
     spec = ModelSpec(
-        "deit_tiny_distilled_patch16_224", before, VIT["backbone_args"] | {"patch_size": patch}, classes=("a", "b")
+        "deit_tiny_distilled_patch16_224",
+        Preprocessing(before),
+        VIT["backbone_args"] | {"patch_size": patch},
+        classes=("a", "b"),
     )
-    source, target = model_of(spec), model_of(replace(spec, image_size=after))
+    source, target = model_of(spec), model_of(replace(spec, preprocessing=Preprocessing(after)))
     transfer(source, target, "source")
     grids = [model.network.patch_embed.grid_size for model in (target, source)]
     expected = timm.layers.resample_abs_pos_embed(source.network.pos_embed, *grids, num_prefix_tokens=2)
@@ -197,8 +203,10 @@ def test_positions_are_resampled_and_prefix_tokens_untouched(before, after, patc
 @pytest.mark.parametrize(("size", "window"), [((224, 224), 7), ((200, 136), 7), ((96, 256), 6)])
 def test_swin_moves_to_another_size_and_window(size, window):
     args = {"embed_dim": 8, "depths": [2, 1, 1, 1], "num_heads": [1, 1, 1, 1]}
-    source = model_of(ModelSpec(SWIN["backbone"], (192, 192), args | {"window_size": 6}))
-    target = model_of(ModelSpec(SWIN["backbone"], size, args | {"window_size": window}, classes=("a", "b")))
+    source = model_of(ModelSpec(SWIN["backbone"], Preprocessing((192, 192)), args | {"window_size": 6}))
+    target = model_of(
+        ModelSpec(SWIN["backbone"], Preprocessing(size), args | {"window_size": window}, classes=("a", "b"))
+    )
     source.network.layers[0].blocks[0].attn.relative_position_bias_table.data[:, 0] = torch.linspace(-1, 1, 11).repeat(
         11
     )
@@ -209,7 +217,7 @@ def test_swin_moves_to_another_size_and_window(size, window):
 
 
 def test_a_head_is_kept_and_reordered_for_the_same_classes():
-    spec, images = ModelSpec("resnet10t", (16, 16), classes=("a", "b", "c")), torch.randn(1, 3, 16, 16)
+    spec, images = ModelSpec("resnet10t", Preprocessing((16, 16)), classes=("a", "b", "c")), torch.randn(1, 3, 16, 16)
     source, target = model_of(spec), model_of(replace(spec, classes=("c", "a", "b")))
     transfer(source, target, "source")
     torch.testing.assert_close(target.network(images), source.network(images)[:, [2, 0, 1]])

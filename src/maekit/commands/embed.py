@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from maekit.cli.command import Command
-from maekit.commands.config import InferenceConfig
+from maekit.commands.config import InferenceConfig, model_for
 from maekit.common.console import say
 from maekit.common.files import atomic
 from maekit.common.outputs import EMBEDDING_COLUMNS, output_file
@@ -19,7 +19,6 @@ from maekit.common.settings import MAIN
 from maekit.data.sources.source import Source
 from maekit.data.sources.sources import Sources
 from maekit.inference.predictor import Predictor
-from maekit.models.load import load_model
 from maekit.runtime.devices import single_process
 
 _ROW_GROUP_BYTES = 32 * 2**20
@@ -40,7 +39,7 @@ def run(config: EmbedConfig) -> Path:
     source = sources.everything(config.data)
     out = output_file(config.out, ".parquet", sources.files)
     with single_process(config, "embed") as runtime:
-        predictor = Predictor(load_model(config.model), runtime, config.batch_size)
+        predictor = Predictor(model_for(source, config, as_classifier=False), runtime, config.batch_size)
         groups = _row_groups(predictor, source, config)
         first = next(groups)  # its schema is the file's
         with atomic(out) as scratch, parquet.ParquetWriter(scratch, first.schema, use_dictionary=False) as writer:

@@ -4,13 +4,12 @@ import json
 from dataclasses import dataclass
 
 from maekit.cli.command import Command
-from maekit.commands.config import InferenceConfig
+from maekit.commands.config import InferenceConfig, model_for
 from maekit.common.console import is_first_process, say, show_table
 from maekit.data.sources.labels import class_ids
 from maekit.data.sources.sources import EVALUATION, Sources
 from maekit.inference.metrics import Metrics, measure
 from maekit.inference.predictor import Predictor
-from maekit.models.load import load_classifier
 from maekit.runtime.devices import Runtime
 
 _CLASSES_SHOWN = 20
@@ -28,10 +27,11 @@ def run(config: EvaluateConfig) -> Metrics:
     with Runtime(config) as runtime:
         sources = Sources(config.source)
         source = sources.with_labels(sources.open(config.data, EVALUATION))
-        model = load_classifier(config.model)
+        model = model_for(source, config, as_classifier=True)
         ids = class_ids(source, model.spec.classes, model.spec.label_aliases())
-        say(f"Evaluating {source.count:,} images of {source.name} in {runtime.precision}.")
-        return measure(Predictor(model, runtime, config.batch_size), source, ids, "evaluate")
+        predictor = Predictor(model, runtime, config.batch_size)
+        say(f"Evaluating {source.count:,} images of {source.name} in {predictor.precision}.")
+        return measure(predictor, source, ids, "evaluate")
 
 
 def show(config: EvaluateConfig, metrics: Metrics) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from maekit.cli.command import Command
-from maekit.commands.config import InferenceConfig
+from maekit.commands.config import InferenceConfig, model_for
 from maekit.common.console import say
 from maekit.common.errors import require, require_positive
 from maekit.common.files import atomic
@@ -18,7 +18,6 @@ from maekit.data.sources.source import Source
 from maekit.data.sources.sources import Sources
 from maekit.data.sources.table_file import as_text_cell
 from maekit.inference.predictor import Predictor
-from maekit.models.load import load_classifier
 from maekit.runtime.devices import single_process
 
 
@@ -44,7 +43,7 @@ def run(config: PredictConfig) -> Path | None:
     source = sources.everything(config.data)
     out = None if config.out is None else output_file(config.out, ".csv", sources.files)
     with single_process(config, "predict") as runtime:
-        predictor = Predictor(load_classifier(config.model), runtime, config.batch_size)
+        predictor = Predictor(model_for(source, config, as_classifier=True), runtime, config.batch_size)
         rows = predictions(predictor, source, config)
         if out is None:
             _write(sys.stdout, rows)
@@ -60,7 +59,7 @@ def predictions(predictor: Predictor, source: Source, config: PredictConfig) -> 
     count = min(len(classes), config.top_k or (len(classes) if multi_label else 1))
     threshold = config.threshold
     if threshold is None:
-        threshold = 0.5 if multi_label and config.top_k is None else 0.0
+        threshold = 0.5 if multi_label and config.top_k is None and len(classes) > 1 else 0.0
     for batch in predictor.batches(source, "predict"):
         logits = predictor.logits(batch.images)
         scores, ids = (logits.sigmoid() if multi_label else logits.softmax(dim=1)).topk(count)

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from maekit.cli.command import Command
-from maekit.commands.config import InferenceConfig
+from maekit.commands.config import InferenceConfig, model_for
 from maekit.common.console import show_table
 from maekit.common.errors import MaekitError, require, require_positive
 from maekit.common.files import cache_folder
@@ -14,7 +14,6 @@ from maekit.data.sources.labels import class_ids
 from maekit.data.sources.sources import Sources
 from maekit.inference.predictor import Pooling, Predictor
 from maekit.inference.probes import extract_features, knn_predictions, linear_predictions
-from maekit.models.load import load_model
 from maekit.runtime.devices import single_process
 
 
@@ -54,7 +53,7 @@ def run(config: ProbeConfig) -> ProbeResult:
     classes = list(train.label_counts.classes)
     train_ids, val_ids = (class_ids(source, classes, {}) for source in (train, val))
     with single_process(config, "probe") as runtime, TemporaryDirectory(dir=cache_folder("features")) as scratch:
-        predictor = Predictor(load_model(config.model), runtime, config.batch_size)
+        predictor = Predictor(model_for(train, config, as_classifier=False), runtime, config.batch_size)
         known = extract_features(predictor, train, train_ids, config.pool, Path(scratch, "train"))
         unknown = extract_features(predictor, val, val_ids, config.pool, Path(scratch, "val"))
         linear = linear_predictions(known, unknown, len(classes), config.l2)

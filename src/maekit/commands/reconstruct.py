@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from maekit.cli.command import Command
+from maekit.commands.config import name_misfits
 from maekit.common.console import say
 from maekit.common.errors import require
 from maekit.common.files import atomic
 from maekit.common.outputs import mark_picture, output_file
 from maekit.common.settings import MAIN
+from maekit.data.loading.profile import Profile
 from maekit.data.sources.options import SourceOptions
 from maekit.data.sources.sources import EVALUATION, Sources
 from maekit.inference.predictor import Predictor
@@ -48,13 +50,14 @@ def run(config: ReconstructConfig) -> Path:
     out = output_file(config.out, ".png", sources.files)
     model = load_model(config.model)
     require(model.decoder, f"{config.model} has no decoder. Name a model that `maekit mae` or `maekit simmim` made.")
+    name_misfits(source, model.spec.preprocessing, Profile(source, config.count), check_fit=False)
     with single_process(DeviceConfig(), "reconstruct") as runtime:
         objective = masked_objective(model, config.mask_ratio).to(runtime.device)
         picture = reconstructions(objective, Predictor(model, runtime), source, config.count, config.seed)
     with atomic(out) as scratch:
         picture.save(scratch, "PNG")
     mark_picture(out)
-    say(f"Wrote {out}.")
+    say(f"Wrote {out}: {model.spec.preprocessing.describe()}.")
     return out
 
 

@@ -14,9 +14,10 @@ from maekit.common.outputs import empty_folder
 from maekit.common.parallel import parallel_map
 from maekit.common.settings import MAIN
 from maekit.data.images.unreadable import Unreadable
+from maekit.data.shards.encoding import Encoding
 from maekit.data.shards.location import Location
 from maekit.data.shards.manifest import MANIFEST, UNFINISHED, ListedSplit, is_packed_from, manifest_json
-from maekit.data.shards.packer import Encoding, Packer
+from maekit.data.shards.packer import Packer
 from maekit.data.sources.content import content_digest
 from maekit.data.sources.discover import discover
 from maekit.data.sources.options import SourceOptions
@@ -33,9 +34,9 @@ class ShardConfig:
     out: str = field(metadata=MAIN)
     """A new or empty folder."""
     max_side: int | None = field(default=None, metadata=MAIN)
-    """Shrink larger images to this many pixels on their longer side, as JPEG. Otherwise bytes are kept as they are."""
+    """Shrink larger images to this many pixels on their longer side: photos as JPEG, and deeper images as TIFF."""
     quality: int | None = None
-    """Save each image as a JPEG of this quality, 1 to 100, where that makes it smaller. Fewer bytes decode sooner."""
+    """Save each 8-bit photo as a JPEG of this quality, 1 to 100, where that makes it smaller and so quicker."""
     shard_size: int | None = None
     """The most images in a shard. By default about 200 MB of them, and at most 10,000."""
     seed: int = 0

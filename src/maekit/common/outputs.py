@@ -87,7 +87,7 @@ def _is_our_picture(file: Path) -> bool:
 def _is_our_onnx(file: Path) -> bool:
     """The metadata comes last in the file."""
     with file.open("rb") as data:
-        data.seek(-min(4096, file.stat().st_size), os.SEEK_END)
+        data.seek(-min(2**16, file.stat().st_size), os.SEEK_END)
         tail = data.read()
     return b'"crop_pct"' in tail and b"activation" in tail
 

@@ -12,7 +12,7 @@ from torch import Tensor
 class Batch:
     """Some rows of a step's global batch, or the next images of a source in inference."""
 
-    images: Tensor  # (B, 3, H, W): uint8 from the loader, normalised floats by the time an objective sees it
+    images: Tensor  # (B, C, H, W): 0 to 255 from the loader, and normalised by the time an objective sees it
     targets: Tensor  # (B, classes): the weight of each class, all zero for an image without a label
     seeds: Tensor  # (B,) int64, kept on the host: the root of a sample's random choices. In inference, its position
     paths: list[str] = field(default_factory=list)

@@ -7,7 +7,6 @@ from maekit.common.errors import MaekitError, require
 from maekit.finetune.supervised import SupervisedConfig, SupervisedMethod, numbered_classes
 from maekit.objectives.classification import Classification, LinearProbe
 from maekit.runtime.devices import Runtime
-from maekit.training.backbone import backbone_spec
 from maekit.training.inputs import Inputs
 from maekit.training.method import Unused
 from maekit.training.stage import Stage
@@ -52,7 +51,7 @@ class Classify(SupervisedMethod):
         ids = numbered_classes(train)
         self.samplers = [self.sampler(train, ids, config.augment.repeats)]
 
-        spec = backbone_spec(config, self.init)
+        spec = self.backbone()
         if spec.is_plain_vit and (pool := self._pool()):
             spec = replace(spec, args=spec.args | {"global_pool": pool})
         spec = self.classifier_spec(spec, list(ids), self.is_multi_label(train))

@@ -46,7 +46,7 @@ def _answers(model: Predictor, source: Source, positions: list[int]) -> torch.Te
 
 def _speed(model: Predictor) -> float:
     """Images per second through the model alone: the quicker of two batches."""
-    images, seconds = torch.zeros(model.batch_size, 3, *model.model.spec.image_size, device=model.runtime.device), []
+    images, seconds = torch.zeros(model.batch_size, *model.model.spec.input_shape, device=model.runtime.device), []
     for _ in range(2):
         started = time.perf_counter()
         model.logits(images).cpu()

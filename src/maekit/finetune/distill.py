@@ -15,13 +15,12 @@ from maekit.data.sources.source import Source
 from maekit.data.sources.sources import TRAINING, UNLABELLED
 from maekit.finetune.comparison import compare
 from maekit.finetune.supervised import SupervisedConfig, SupervisedMethod, numbered_classes
-from maekit.models.load import require_classifier
+from maekit.models.load import load_model, require_classifier
 from maekit.models.spec import ModelSpec, build, distilled_architecture, vit_architecture, vit_shape
 from maekit.objectives.distillation import Distillation, TeacherLoss
 from maekit.report.figures import classifier_report
 from maekit.report.page import Report
 from maekit.runtime.devices import Runtime
-from maekit.training.backbone import backbone_spec
 from maekit.training.inputs import Inputs
 from maekit.training.method import Unused
 from maekit.training.run_folder import RunFolder
@@ -79,18 +78,19 @@ class Distill(SupervisedMethod):
         batch_size = sum(sampler.rows for sampler in self.samplers)
         labelled_share = self.samplers[0].rows / batch_size if labelled else 0.0
 
-        teacher = require_classifier(inputs.model(config.teacher), config.teacher)
+        teacher = inputs.model(config.teacher) if config.teacher == config.init else load_model(config.teacher)
+        require_classifier(teacher, config.teacher)
         require(
             teacher.spec.multi_label or not self.is_multi_label(labelled),
             f"The data or --multi_label asks for several labels per image, but the teacher {config.teacher} gives one.",
         )
         classes = list(labelled.label_counts.classes) if labelled else teacher.spec.classes
-        spec = self.classifier_spec(_student(backbone_spec(config, self.init)), classes, teacher.spec.multi_label)
+        spec = self.classifier_spec(_student(self.backbone(teacher)), classes, teacher.spec.multi_label)
         model = self.starting_model(spec)
         label_loss = self.label_loss(spec, labelled)
         alpha = config.alpha if labelled or spec.is_distilled else 0.5  # else it would only change the rounding
         self.objective = Distillation(model, label_loss, config.loss, alpha, config.temperature, labelled_share)
-        self.teacher = Teacher(teacher, classes, self.augmenter.normaliser, runtime)
+        self.teacher = Teacher(teacher, classes, spec.preprocessing, runtime)
 
         self.cache = None
         if config.cache.views:

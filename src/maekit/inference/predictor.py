@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from maekit.common.console import Bar
@@ -14,7 +15,6 @@ from maekit.data.augment.augmenter import Normaliser
 from maekit.data.batch import Batch
 from maekit.data.images.unreadable import Unreadable
 from maekit.data.loading.loader import OrderedLoader
-from maekit.data.loading.views import CentreView
 from maekit.data.sources.source import Source
 from maekit.models.spec import Model
 from maekit.runtime.devices import Runtime
@@ -22,6 +22,7 @@ from maekit.runtime.failures import explained_failures
 
 Pooling = Literal["model", "mean"]
 _BATCH_PIXELS = {"cpu": 16 * 224**2, "cuda": 256 * 224**2}
+_CLOSE_CALL = 0.1  # between logits
 _LARGEST_BATCH = {"cpu": 128, "cuda": 2048}
 
 
@@ -34,11 +35,16 @@ class Predictor:
         self.runtime = runtime
         self.network = model.network.to(runtime.device).eval()
         runtime.choose_kernels(self.network, training=False)
-        self.normaliser = Normaliser(spec.mean, spec.std, runtime.device)
-        self.view = CentreView(spec.image_size, spec.crop_pct, spec.squash, spec.interpolation)
-        fitting = _BATCH_PIXELS[runtime.device.type] // math.prod(spec.image_size)
+        self.normaliser = Normaliser(spec.preprocessing.mean, spec.preprocessing.std, runtime.device)
+        fitting = (
+            _BATCH_PIXELS[runtime.device.type] // math.prod(spec.image_size) * 3 // max(3, spec.preprocessing.channels)
+        )
         self.batch_size = batch_size or max(1, min(_LARGEST_BATCH[runtime.device.type], fitting))
         self.unreadable: dict[str, str] = {}
+        # Low precision moves a transformer's scores by about 0.01, but those of a MobileNet by over 0.1.
+        self.precision = (
+            "fp32" if runtime.precision_is_auto and not _is_transformer(self.network) else runtime.precision
+        )
 
     def batches(self, source: Source, title: str | None, class_ids: Mapping[str, int] | None = None) -> Iterator[Batch]:
         """This process's share, normalised, on the device. Silent without a title. Bad files go to `unreadable`."""
@@ -47,7 +53,7 @@ class Predictor:
         unreadable = Unreadable(source.count)
         self.unreadable = unreadable.files
         class_count = 0 if class_ids is None else max(len(self.model.spec.classes), 1 + max(class_ids.values()))
-        ordered = OrderedLoader(source, self.view, self.batch_size, class_ids, class_count)
+        ordered = OrderedLoader(source, self.model.spec.preprocessing, self.batch_size, class_ids, class_count)
         starts = ordered.share(runtime.rank, runtime.world_size)
         with Bar(title or "", min(source.count, len(starts) * self.batch_size), hidden=quiet) as bar:
             for batch in ordered.load(starts, runtime.workers, runtime.on_gpu):
@@ -60,13 +66,29 @@ class Predictor:
 
     def pick(self, source: Source, positions: list[int]) -> Batch:
         """A few images by their place in the source."""
-        return self.normalised(OrderedLoader(source, self.view, len(positions)).build(positions))
+        return self.normalised(OrderedLoader(source, self.model.spec.preprocessing, len(positions)).build(positions))
 
     def normalised(self, batch: Batch) -> Batch:
         batch = batch.to(self.runtime.device)
         return replace(batch, images=self.normaliser(batch.images))
 
+    def shown(self, images: Tensor) -> Tensor:
+        """From the model's inputs to (B, 3, H, W) pixels for a picture."""
+        return self.normaliser.undo(images)[:, list(self.model.spec.preprocessing.shown_bands)]
+
     def logits(self, images: Tensor) -> Tensor:
+        """Unless the user chose a low precision, close calls are made again in fp32, so the labels are fp32's."""
+        logits = self.quick_logits(images)
+        if self.precision == "fp32" or not self.runtime.precision_is_auto:
+            return logits
+        margins = logits.abs().amin(dim=1) if self.model.spec.multi_label else logits.topk(2).values.diff().abs()[:, 0]
+        if (close := margins < _CLOSE_CALL).any():
+            with torch.no_grad():
+                logits[close] = self.network(images[close])
+        return logits
+
+    def quick_logits(self, images: Tensor) -> Tensor:
+        """This never waits for the device."""
         with torch.no_grad():
             return self.network.forward_head(self._features(images))  # the head in fp32, for unrounded scores
 
@@ -87,7 +109,13 @@ class Predictor:
     def _features(self, images: Tensor) -> Tensor:
         with (
             torch.no_grad(),
-            self.runtime.autocast(),
+            self.runtime.autocast() if self.precision != "fp32" else nullcontext(),
             explained_failures("Lower --batch_size, or in training --device_batch_size."),
         ):
             return tree_map(Tensor.float, self.network.forward_features(images))
+
+
+def _is_transformer(network: nn.Module) -> bool:
+    """Attention, and no convolution but the one that embeds the patches."""
+    convolutions = sum(isinstance(module, nn.Conv2d) for module in network.modules())
+    return convolutions <= 1 and any(hasattr(module, "attn") for module in network.modules())

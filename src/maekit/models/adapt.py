@@ -1,18 +1,32 @@
-"""Carrying weights into a network with another head, pooling, image size or window."""
+"""Carrying weights into a network with another head, pooling, image size, window or number of channels."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.layers import resize_rel_pos_bias_table
+from timm.models import adapt_input_conv
 from torch import Tensor
 
 from maekit.data.images.geometry import Size
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.models.convert.keys import Weights
-from maekit.models.spec import Model, heads, load_strictly
+from maekit.models.spec import Model, build, heads, load_strictly
 
 _POOLING_NORMS = ("norm.", "fc_norm.")  # a ViT has one or the other, by its pooling
 _NEW_HEAD_STD = 2e-5
 _BIAS_TABLE = ".relative_position_bias_table"
+
+
+def with_preprocessing(model: Model, preprocessing: Preprocessing) -> Model:
+    """The model for another input. Its weights are adapted if that has another shape."""
+    spec = replace(model.spec, preprocessing=preprocessing)
+    if spec.input_shape == model.spec.input_shape:
+        return replace(model, spec=spec)
+    adapted = Model(spec, build(spec).eval())
+    transfer(model, adapted, "The model")
+    return adapted
 
 
 def transfer(source: Model, target: Model, origin: str, *, keep_head: bool = True) -> list[str]:
@@ -27,6 +41,7 @@ def transfer(source: Model, target: Model, origin: str, *, keep_head: bool = Tru
     if hasattr(source.network, "fc_norm") and hasattr(target.network, "fc_norm"):
         new |= {name for name in fresh if name.startswith(_POOLING_NORMS) and name not in weights}
         weights = {name: t for name, t in weights.items() if name in fresh or not name.startswith(_POOLING_NORMS)}
+    notes += _adapt_channels(source, target, weights, fresh)
     notes += _carry_tokens(source.network, target.network, weights)
     notes += _resize_bias_tables(source.network, target.network, weights)
     load_strictly(target.network, weights | {name: fresh[name] for name in new}, origin)
@@ -49,6 +64,20 @@ def _carry_head(old: Weights, source: Model, target: Model, weights: Weights) ->
         if (tensor := old.get(name, old.get(name.replace("head_dist", "head")))) is not None:
             weights[name] = tensor[order]
     return ["head kept, as the classes are the same"]
+
+
+def _adapt_channels(source: Model, target: Model, weights: Weights, fresh: Weights) -> list[str]:
+    """A grey picture gives the first layer the outputs that it gave before. Three channels repeat over more."""
+    before, after = source.spec.preprocessing.channels, target.spec.preprocessing.channels
+    if before == after:
+        return []
+    for name, weight in weights.items():
+        if weight.ndim == 4 and name in fresh and (weight.shape[1], fresh[name].shape[1]) == (before, after):
+            if before == 3 and after > 3:
+                weights[name] = adapt_input_conv(after, weight)
+            else:
+                weights[name] = weight.sum(dim=1, keepdim=True).repeat(1, after, 1, 1) / after
+    return [f"first layer adapted from {before} channel(s) to {after}"]
 
 
 def _carry_tokens(source: Any, target: Any, weights: Weights) -> list[str]:
@@ -85,6 +114,11 @@ def _resize_bias_tables(source: Any, target: Any, weights: Weights) -> list[str]
             (2 * module.window_size[0] - 1, 2 * module.window_size[1] - 1)  # offsets between two tokens of a window
             for module in (source.get_submodule(owner), modules[owner])
         )
-        weights[name] = resample_positions(weights[name][None], before, after)[0]
+        if len(weights[name]) == before[0] * before[1]:
+            weights[name] = resample_positions(weights[name][None], before, after)[0]
+        else:  # BEiT's last rows are for the class token
+            windows = modules[owner].window_size, source.get_submodule(owner).window_size
+            shape = modules[owner].relative_position_bias_table.shape
+            weights[name] = resize_rel_pos_bias_table(weights[name], windows[0], shape, windows[1])
         resized += before != after
     return [f"{resized} window bias tables resized"] if resized else []

@@ -10,14 +10,14 @@ import xxhash
 from torch.utils.serialization import config as serialization_config
 
 from maekit.common.errors import DamagedFile, require_known_version
+from maekit.models.spec import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 VERSION_KEY = "maekit_checkpoint_version"
 _CHECKSUM_KEY = "checksum"
 
 
 def write_checkpoint(state: dict[str, Any], file: Path) -> None:
-    state = {**state, VERSION_KEY: FORMAT_VERSION}
+    """`state` holds its format version under `VERSION_KEY`."""
     # torch never checks its own checksums, so computing them beside ours is wasted.
     with serialization_config.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
         torch.save({**state, _CHECKSUM_KEY: _checksum(state)}, file)

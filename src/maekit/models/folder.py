@@ -1,6 +1,7 @@
 """Model folders in timm's format, which transformers reads too."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from maekit.common.errors import MaekitError, first_line, require_known_version
 from maekit.common.files import atomic
-from maekit.models.spec import Model, ModelSpec, require_architecture, unnamed_classes
+from maekit.data.images.preprocessing import Preprocessing, Range
+from maekit.models.spec import FORMAT_VERSION, Model, ModelSpec, as_tuples, require_architecture, unnamed_classes
 
-FORMAT_VERSION = 1
 CONFIG, WEIGHTS, DECODER, HISTORY = "config.json", "model.safetensors", "decoder.safetensors", "history.json"
 CARD, PICKLED_WEIGHTS, PREPROCESSOR = "README.md", "pytorch_model.bin", "preprocessor_config.json"
 
@@ -41,15 +42,15 @@ def save_weights(weights: dict[str, Tensor], file: Path) -> None:
 
 
 def _config(model: Model) -> dict[str, Any]:
-    spec, default = model.spec, model.network.pretrained_cfg
-    preprocessing = {
-        "input_size": [3, *spec.image_size],
+    spec, preprocessing, default = model.spec, model.spec.preprocessing, model.network.pretrained_cfg
+    for_timm = {
+        "input_size": spec.input_shape,
         "fixed_input_size": "img_size" in spec.timm_args,
-        "interpolation": spec.interpolation,
-        "crop_pct": spec.crop_pct,
-        "crop_mode": "squash" if spec.squash else "center",
-        "mean": spec.mean,
-        "std": spec.std,
+        "interpolation": preprocessing.interpolation,
+        "crop_pct": preprocessing.crop_pct,
+        "crop_mode": "squash" if preprocessing.squash else "center",
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
         "num_classes": len(spec.classes),
         "first_conv": default.get("first_conv"),
         "classifier": default.get("classifier"),
@@ -62,9 +63,10 @@ def _config(model: Model) -> dict[str, Any]:
         "label_names": list(spec.classes) or None,
         "problem_type": "multi_label_classification" if spec.multi_label else None,
         "model_args": spec.timm_args,
-        "pretrained_cfg": {name: value for name, value in preprocessing.items() if value is not None},
+        "pretrained_cfg": {name: value for name, value in for_timm.items() if value is not None},
         "maekit": {
-            "format_version": FORMAT_VERSION,
+            "format_version": spec.format_version,
+            "value_range": preprocessing.value_range,
             "base_model": spec.base_model,
             "lineage": spec.lineage,
             "pretraining": spec.pretraining,
@@ -81,19 +83,14 @@ def read_timm_folder(folder: Path, config: dict[str, Any], origin: str) -> Model
         network = timm.create_model(f"local-dir:{folder}", pretrained=True)
     except RuntimeError as error:
         raise MaekitError(f"{origin} does not fit the model: {' '.join(str(error).split())[:400]}") from None
-    preprocessing, names = network.pretrained_cfg, config.get("label_names")
+    names = config.get("label_names")
     if isinstance(names, dict):
         names = [names.get(str(index), str(index)) for index in range(network.num_classes)]
     args = config.get("model_args", {})
     spec = ModelSpec(
         architecture=config["architecture"],
-        image_size=tuple(preprocessing["input_size"][1:]),
-        args={name: value for name, value in args.items() if name not in ("img_size", "num_classes")},
-        mean=tuple(preprocessing["mean"]),
-        std=tuple(preprocessing["std"]),
-        crop_pct=preprocessing["crop_pct"],
-        squash=preprocessing["crop_mode"] == "squash",
-        interpolation=preprocessing["interpolation"],
+        preprocessing=_preprocessing(network.pretrained_cfg, args.get("in_chans"), as_tuples(ours.get("value_range"))),
+        args={name: value for name, value in args.items() if name not in ("img_size", "num_classes", "in_chans")},
         classes=tuple(names or unnamed_classes(network.num_classes)),
         multi_label=config.get("problem_type") == "multi_label_classification",
         license=config.get("pretrained_cfg", {}).get("license"),
@@ -102,6 +99,20 @@ def read_timm_folder(folder: Path, config: dict[str, Any], origin: str) -> Model
         pretraining=ours.get("pretraining"),
     )
     return Model(spec, network, load_file(folder / DECODER) if (folder / DECODER).exists() else {})
+
+
+def _preprocessing(
+    stated: dict[str, Any], channels: int | None, value_range: tuple[Range, ...] | None
+) -> Preprocessing:
+    preprocessing = Preprocessing(
+        tuple(stated["input_size"][1:]),
+        tuple(stated["mean"]),
+        tuple(stated["std"]),
+        crop_pct=stated["crop_pct"],
+        squash=stated["crop_mode"] == "squash",
+        interpolation=stated["interpolation"],
+    )
+    return replace(preprocessing.with_channels(channels or stated["input_size"][0]), value_range=value_range)
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:

@@ -13,8 +13,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from maekit.common.errors import MaekitError, first_line, require
+from maekit.data.images.geometry import Size
 from maekit.models.checkpoint import VERSION_KEY, read_tensors
-from maekit.models.convert.foreign import read_official, read_transformers
+from maekit.models.convert.from_official import read_official
+from maekit.models.convert.from_transformers import read_transformers
 from maekit.models.convert.keys import under
 from maekit.models.folder import CARD, CONFIG, DECODER, PICKLED_WEIGHTS, PREPROCESSOR, WEIGHTS, read_timm_folder
 from maekit.models.spec import Model, ModelSpec, build, load_strictly
@@ -22,28 +24,34 @@ from maekit.models.spec import Model, ModelSpec, build, load_strictly
 _FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors")
 
 
-def load_model(name: str) -> Model:
-    """A run folder, a model folder, a checkpoint file or a Hub id. The network is in evaluation mode."""
+def load_model(name: str, image_size: Size | None = None) -> Model:
+    """A run folder, a model folder, a checkpoint file or a Hub id. The network is in evaluation mode.
+
+    `image_size` is the size that the user asked for. It settles the size of weights that do not state one.
+    """
     path = Path(name).expanduser()
     try:
         if folder := model_folder(name):
-            model = _read_folder(folder, name)
+            model = _read_folder(folder, name, image_size)
         elif path.is_file():
-            model = _read_file(path)
+            model = _read_file(path, image_size)
         else:
             require(
                 not (path / "checkpoints").exists(), f"The run {name} has not finished. Name one of its checkpoints."
             )
             require(not path.exists(), f"{name} is not a run or model folder: it has no {CONFIG}.")
-            model = _download(name)
+            model = _download(name, image_size)
     except (SafetensorError, json.JSONDecodeError, KeyError) as error:
         raise MaekitError(f"The model {name} is damaged or incomplete: {first_line(error)}") from None
     model.network.eval()
-    return model
-
-
-def load_classifier(name: str) -> Model:
-    return require_classifier(load_model(name), name)
+    spec = model.spec
+    if len(spec.classes) == 1:  # the softmax of one logit is always 1
+        spec = replace(spec, multi_label=True)
+    if spec.preprocessing.channels not in (1, 3) and not spec.preprocessing.value_range:
+        spec = replace(
+            spec, preprocessing=replace(spec.preprocessing, value_range=((0, 255),) * spec.preprocessing.channels)
+        )
+    return replace(model, spec=spec)
 
 
 def require_classifier(model: Model, name: str) -> Model:
@@ -59,7 +67,7 @@ def model_folder(name: str) -> Path | None:
     return next((folder for folder in candidates if (folder / CONFIG).is_file()), None)
 
 
-def _read_folder(folder: Path, origin: str) -> Model:
+def _read_folder(folder: Path, origin: str, image_size: Size | None) -> Model:
     config: dict[str, Any] = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
     safe = (folder / WEIGHTS).exists()
     require(safe or (folder / PICKLED_WEIGHTS).exists(), f"{origin} has no {WEIGHTS}.")
@@ -67,15 +75,15 @@ def _read_folder(folder: Path, origin: str) -> Model:
         model = read_timm_folder(folder, config, origin)
     else:
         weights = load_file(folder / WEIGHTS) if safe else read_tensors(folder / PICKLED_WEIGHTS)
-        model = read_transformers(folder, config, weights, origin)
+        model = read_transformers(folder, config, weights, origin, image_size)
     stated = (hub.metadata_load(folder / CARD) or {}).get("license") if (folder / CARD).exists() else None
     return replace(model, spec=replace(model.spec, license=stated or model.spec.license))
 
 
-def _read_file(file: Path) -> Model:
+def _read_file(file: Path, image_size: Size | None) -> Model:
     stored = load_file(file) if file.suffix == ".safetensors" else read_tensors(file)
     if VERSION_KEY not in stored:
-        return read_official(stored, file)
+        return read_official(stored, file, image_size)
     return _from_checkpoint(stored, str(file))
 
 
@@ -86,7 +94,7 @@ def _from_checkpoint(stored: dict[str, Any], origin: str) -> Model:
     return Model(spec, network, under("decoder.", stored["objective"]))
 
 
-def _download(name: str) -> Model:
+def _download(name: str, image_size: Size | None) -> Model:
     repository = name.removeprefix("hf-hub:")
     if "/" not in repository and timm.is_model(repository):
         repository = f"timm/{_with_tag(repository)}"
@@ -117,7 +125,7 @@ def _download(name: str) -> Model:
         raise MaekitError(
             f"{name} is neither a path that exists nor a Hub model in reach: {first_line(error)}"
         ) from None
-    model = _read_folder(config.parent, name)
+    model = _read_folder(config.parent, name, image_size)
     return replace(model, spec=replace(model.spec, base_model=repository))
 
 

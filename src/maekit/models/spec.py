@@ -2,16 +2,18 @@
 
 import difflib
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NotRequired, Self, TypedDict
 
 import timm
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, ImageNetInfo
+from timm.data import ImageNetInfo
 from torch import Tensor, nn
 
 from maekit.common.errors import MaekitError, abridged, first_line, require
 from maekit.data.images.geometry import Size
+from maekit.data.images.preprocessing import Preprocessing
 
+FORMAT_VERSION = 2  # of model folders and checkpoints. 2 brings value ranges, and other channels than three
 # Width to: name, depth, heads.
 VIT_SIZES = {192: ("tiny", 12, 3), 384: ("small", 12, 6), 768: ("base", 12, 12), 1024: ("large", 24, 16)}
 
@@ -30,13 +32,8 @@ class ModelSpec:
     """How to build a network, how to feed it, what its outputs mean, and where it came from."""
 
     architecture: str
-    image_size: Size
-    args: dict[str, Any] = field(default_factory=dict)  # for timm, beyond the image size and the number of classes
-    mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
-    std: tuple[float, ...] = IMAGENET_DEFAULT_STD
-    crop_pct: float = 0.875
-    squash: bool = False
-    interpolation: str = "bicubic"
+    preprocessing: Preprocessing
+    args: dict[str, Any] = field(default_factory=dict)  # for timm, beyond the input's shape and the number of classes
     classes: tuple[str, ...] = ()  # none for an encoder
     multi_label: bool = False
     license: str | None = None
@@ -45,12 +42,30 @@ class ModelSpec:
     pretraining: Pretraining | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Flat, as checkpoints store it."""
+        stored = asdict(self)
+        preprocessing = {name: value for name, value in stored.pop("preprocessing").items() if value is not None}
+        return stored | {"image_size": preprocessing.pop("size"), **preprocessing}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        tuples: dict[str, Any] = {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
-        return cls(**stored | tuples)
+        values = {name: as_tuples(value) for name, value in stored.items()}
+        values["size"] = values.pop("image_size")
+        own = {field.name: values.pop(field.name) for field in fields(Preprocessing) if field.name in values}
+        return cls(preprocessing=Preprocessing(**own), **values)
+
+    @property
+    def format_version(self) -> int:
+        """The lowest that can hold it, so that earlier releases open all that they can read right."""
+        return 1 if self.preprocessing.is_8_bit_rgb else FORMAT_VERSION
+
+    @property
+    def image_size(self) -> Size:
+        return self.preprocessing.size
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        return self.preprocessing.channels, *self.image_size
 
     @property
     def is_plain_vit(self) -> bool:
@@ -81,7 +96,8 @@ class ModelSpec:
     @property
     def timm_args(self) -> dict[str, Any]:
         default = timm.get_pretrained_cfg(self.architecture)
-        return {**self.args, "img_size": list(self.image_size)} if default and default.fixed_input_size else self.args
+        args = self.args | ({"in_chans": self.preprocessing.channels} if self.preprocessing.channels != 3 else {})
+        return args | {"img_size": list(self.image_size)} if default and default.fixed_input_size else args
 
     def label_aliases(self) -> dict[str, int]:
         """For ImageNet's classes: their synsets, and their short names where those are unambiguous."""
@@ -103,6 +119,11 @@ class Model:
     @property
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.network.parameters())
+
+
+def as_tuples(value: Any) -> Any:
+    """JSON's lists, at any depth."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
 
 
 def heads(network: Any) -> tuple[Any, ...]:

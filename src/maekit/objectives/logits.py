@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch.nn.functional as F
-from timm.models.vision_transformer import Attention
+from timm.models.vision_transformer import Attention, Block
 from torch import Tensor, nn
 
 
@@ -35,7 +35,7 @@ def _reads_only_class_tokens(network: Any) -> bool:
     if type(network).__name__ not in ("VisionTransformer", "VisionTransformerDistilled") or network.grad_checkpointing:
         return False
     block = network.blocks[-1]
-    if network.global_pool != "token" or type(block).__name__ not in ("Block", "SkippingBlock"):
+    if network.global_pool != "token" or type(block) is not Block:
         return False
     attention = block.attn
     return (

@@ -16,14 +16,14 @@ _MASK = purpose("mask")
 
 
 def patchify(images: Tensor, patch: Size) -> Tensor:
-    """(B, 3, H, W) to (B, patches, patch height * patch width * 3), patches in reading order."""
+    """(B, C, H, W) to (B, patches, patch height * patch width * C), patches in reading order."""
     squares = images.unflatten(3, (-1, patch[1])).unflatten(2, (-1, patch[0]))
     return squares.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
 
 
 def unpatchify(patches: Tensor, patch: Size, size: Size) -> Tensor:
-    squares = patches.reshape(-1, size[0] // patch[0], size[1] // patch[1], *patch, 3)
-    return squares.permute(0, 5, 1, 3, 2, 4).reshape(-1, 3, *size)
+    squares = patches.reshape(len(patches), size[0] // patch[0], size[1] // patch[1], *patch, -1)
+    return squares.permute(0, 5, 1, 3, 2, 4).reshape(len(patches), -1, *size)
 
 
 def gather(tokens: Tensor, indices: Tensor) -> Tensor:

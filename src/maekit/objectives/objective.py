@@ -33,6 +33,6 @@ class Objective(nn.Module, ABC):
     def example_batch(self, count: int) -> Batch:
         """Blank images with all that `forward` reads, for measuring memory."""
         device = next(self.parameters()).device
-        images = torch.zeros(count, 3, *self.spec.image_size, device=device)
+        images = torch.zeros(count, *self.spec.input_shape, device=device)
         targets = torch.zeros(count, len(self.spec.classes), device=device)
         return Batch(images, targets, torch.arange(count))

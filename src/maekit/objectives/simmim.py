@@ -48,7 +48,9 @@ class SimMIM(MaskedObjective):
             f"--mask_ratio {mask_ratio} must leave some of the {squares} squares visible and hide others. "
             "Change it, or use a larger --image_size.",
         )
-        self.decoder = PixelHead(network.embed_dim, network.num_features, side * side * 3)
+        self.decoder = PixelHead(
+            network.embed_dim, network.num_features, side * side * self.spec.preprocessing.channels
+        )
 
     @classmethod
     def from_spec(cls, model: Model, mask_ratio: float) -> Self:

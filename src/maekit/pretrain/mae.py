@@ -11,7 +11,6 @@ from maekit.objectives.mae.initialise import initialise_encoder, start_local
 from maekit.objectives.mae.model import MaskedAutoencoder
 from maekit.pretrain.masked import MaskedPretraining, PretrainConfig
 from maekit.runtime.devices import Runtime
-from maekit.training.backbone import backbone_spec
 from maekit.training.inputs import Inputs
 from maekit.training.method import Unused
 from maekit.training.stage import Stage
@@ -49,7 +48,7 @@ class Mae(MaskedPretraining):
 
     def __init__(self, config: MaeConfig, inputs: Inputs, runtime: Runtime) -> None:
         super().__init__(config, inputs, runtime)
-        spec = backbone_spec(config, self.init)
+        spec = self.backbone()
         require(not spec.is_swin, "MAE drops patches, which a Swin cannot. Use `maekit simmim` (pretrain/simmim.py).")
         require(spec.is_plain_vit, f"MAE needs a plain ViT, such as vit_base_patch16_224, not {spec.architecture}.")
         self.inherited = (
@@ -62,7 +61,7 @@ class Mae(MaskedPretraining):
 
         pretraining = Pretraining(
             method=MaskedAutoencoder.method,
-            decoder=asdict(decoder),
+            decoder=self.inherited["decoder"] if self.inherited else asdict(decoder),
             mask_ratio=config.mask_ratio,
             norm_pix_loss=normalise,
         )

@@ -69,9 +69,16 @@ class MaskedPretraining(Method):
 
     def start_decoder(self, weights: dict[str, torch.Tensor]) -> None:
         """From the weights that came with --init, if any did."""
-        if weights:
-            self.objective.load_decoder(weights)
-        self.init_notes.append("decoder kept" if weights else "the decoder is new")
+        if not weights:
+            self.init_notes.append("the decoder is new")
+            return
+        fresh = self.objective.extra_weights()
+        if len(weights["pred.bias"]) == len(fresh["pred.bias"]):
+            self.init_notes.append("decoder kept")
+        else:
+            weights = weights | {name: fresh[name] for name in ("pred.weight", "pred.bias")}
+            self.init_notes.append("decoder kept, with a new last layer for these channels")
+        self.objective.load_decoder(weights)
 
     def validate(self, network: nn.Module) -> Validation:
         """A lower loss does not mean better features, so the last weights are kept whatever it says."""

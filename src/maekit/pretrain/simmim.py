@@ -7,7 +7,6 @@ from maekit.models.spec import Pretraining
 from maekit.objectives.simmim import SimMIM
 from maekit.pretrain.masked import MaskedPretraining, PretrainConfig
 from maekit.runtime.devices import Runtime
-from maekit.training.backbone import backbone_spec
 from maekit.training.inputs import Inputs
 from maekit.training.stage import Stage
 
@@ -34,7 +33,7 @@ class SimMIMPretraining(MaskedPretraining):
 
     def __init__(self, config: SimMIMConfig, inputs: Inputs, runtime: Runtime) -> None:
         super().__init__(config, inputs, runtime)
-        spec = backbone_spec(config, self.init)
+        spec = self.backbone()
         require(spec.is_swin, f"SimMIM needs a Swin, not {spec.architecture}. For a ViT, use `maekit mae`.")
         pretraining = Pretraining(method=SimMIM.method, mask_ratio=config.mask_ratio)
         model = self.starting_model(replace(spec, classes=(), multi_label=False, pretraining=pretraining))

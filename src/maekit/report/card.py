@@ -48,6 +48,7 @@ def render_card(model: Model, repository: str, license_name: str | None, has_cur
         metadata=yaml.safe_dump({name: value for name, value in metadata.items() if value}, sort_keys=False),
         repository=repository,
         spec=spec,
+        pixels=spec.preprocessing,
         millions=model.parameter_count / 1e6,
         results=results,
         stages={name: summary for name, (_, summary) in COMMANDS.items()},

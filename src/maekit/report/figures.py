@@ -23,14 +23,14 @@ def reconstructions(
     batch = predictor.pick(source, source.spread(count))
     require(len(batch), f"None of the chosen images can be read: {abridged(batch.unreadable.items(), 2)}.")
     masked, rebuilt = objective.eval().reconstruct(replace(batch, seeds=batch.seeds + seed * source.count))
-    return side_by_side([predictor.normaliser.undo(images) for images in (batch.images, masked, rebuilt)])
+    return side_by_side([predictor.shown(images) for images in (batch.images, masked, rebuilt)])
 
 
 def attention_picture(predictor: Predictor, source: Source) -> Mapping[str, Image.Image]:
     batch = predictor.pick(source, source.spread(_ATTENTION_MAPS))
     if not len(batch) or not (found := attention_maps(predictor.network, batch.images)):
         return {}
-    pixels = predictor.normaliser.undo(batch.images)
+    pixels = predictor.shown(batch.images)
     return {found[0]: side_by_side([pixels, spotlight(pixels, found[1])])}
 
 
@@ -41,6 +41,6 @@ def classifier_report(predictor: Predictor, source: Source, metrics: Metrics | N
     mistakes = []
     for mistake in sorted(metrics.mistakes, key=lambda mistake: mistake.position):  # so each shard is opened once
         batch = predictor.pick(source, [mistake.position])
-        mistakes.append((to_picture(predictor.normaliser.undo(batch.images)[0]), batch.paths[0], mistake))
+        mistakes.append((to_picture(predictor.shown(batch.images)[0]), batch.paths[0], mistake))
     mistakes.sort(key=lambda shown: metrics.mistakes.index(shown[2]))
     return Report(metrics.headline(), {}, pictures, metrics.per_class, metrics.confusion, mistakes)

@@ -48,6 +48,7 @@ class Runtime:
         self.world_size: int = processes.num_processes
         self.local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self.precision = _precision(config.precision, self.on_gpu)
+        self.precision_is_auto = config.precision == "auto"
 
         cores = self._cores()
         default_workers = max(1, cores - 1) if self.on_gpu else cores // _CORES_PER_CPU_WORKER

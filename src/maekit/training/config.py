@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from maekit.common.errors import require, require_positive
 from maekit.common.settings import EXECUTION, LOCATION, MAIN
+from maekit.data.loading.pixels import PixelConfig
 from maekit.data.loading.views import CropConfig
 from maekit.data.sources.options import SourceOptions
 from maekit.runtime.devices import DeviceConfig
@@ -79,6 +80,7 @@ class TrainConfig(DeviceConfig, ABC):
     """Also send the metrics there."""
 
     optim: OptimConfig = field(default_factory=OptimConfig)
+    pixels: PixelConfig = field(default_factory=PixelConfig)
     crop: CropConfig = field(default_factory=CropConfig)
     source: SourceOptions = field(default_factory=SourceOptions)
     gpu: GpuConfig = field(default_factory=GpuConfig)

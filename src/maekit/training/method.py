@@ -1,7 +1,7 @@
 """What is particular to one training stage. docs/architecture.md shows how to add one."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,8 @@ from torch import nn
 
 from maekit.data.augment.augmenter import AugmentConfig, Augmenter, Normaliser
 from maekit.data.batch import Batch
+from maekit.data.loading.pixels import with_fit, with_values_of_data
+from maekit.data.loading.profile import Profile
 from maekit.data.loading.sampler import Sampler
 from maekit.data.sources.source import Source
 from maekit.inference.predictor import Predictor
@@ -17,7 +19,7 @@ from maekit.models.spec import Model, ModelSpec
 from maekit.objectives.objective import Objective
 from maekit.report.page import Report
 from maekit.runtime.devices import Runtime
-from maekit.training.backbone import new_model
+from maekit.training.backbone import backbone_spec, new_model
 from maekit.training.config import TrainConfig
 from maekit.training.inputs import Inputs
 from maekit.training.run_folder import RunFolder
@@ -58,7 +60,22 @@ class Method:
     @cached_property
     def augmenter(self) -> Augmenter:
         spec = self.objective.spec
-        return Augmenter(self.augment, Normaliser(spec.mean, spec.std, self.runtime.device))
+        return Augmenter(self.augment, Normaliser(spec.preprocessing.mean, spec.preprocessing.std, self.runtime.device))
+
+    def backbone(self, teacher: Model | None = None) -> ModelSpec:
+        """The spec that the settings and --init describe, fitted to the samplers' images."""
+        spec = backbone_spec(self.config, self.init)
+        if self.inputs.sources.as_version_1:
+            return spec
+        start, profile = spec.preprocessing, Profile(self.samplers[0].source)
+        if teacher and teacher.spec.preprocessing.value_range and not start.value_range:
+            start = replace(teacher.spec.preprocessing, size=start.size, crop_pct=start.crop_pct)
+        preprocessing = with_values_of_data(start, profile, self.config.pixels)
+        ours = [model.spec for model in (self.init, teacher) if model and model.spec.lineage]
+        is_whole = any(each.preprocessing.squash for each in ours) or profile.is_much_cropped(spec.image_size)
+        return replace(
+            spec, preprocessing=with_fit(preprocessing, self.config.pixels.fit or ("whole" if is_whole else "crop"))
+        )
 
     def starting_model(self, spec: ModelSpec, *, keep_head: bool = True) -> Model:
         """Seeded random weights, replaced by those of --init wherever it has them."""
@@ -76,7 +93,7 @@ class Method:
         return Sampler(source, rows, self.config.seed, class_ids, repeats, self.config.source.open_shards)
 
     def prepare(self, batch: Batch, state: TrainState) -> Batch:
-        """On the device, from uint8 pixels to what the objective takes. `state` has the step and the EMA network."""
+        """On the device, from pixels to what the objective takes. `state` has the step and the EMA network."""
         return self.augmenter(batch)
 
     def validate(self, network: nn.Module) -> Validation:

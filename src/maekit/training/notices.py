@@ -60,6 +60,8 @@ def _of_model(trainer: Trainer) -> Unused:
         yield "skip_dropped_paths", "it is for a ViT with --drop_path"
     if not trainer.placement.compiled:
         yield "compile", "only transformer blocks are compiled, and this model has none"
+    if not spec.preprocessing.is_8_bit_rgb:
+        yield "gpu.nvjpeg", "it is for 8-bit colour"
     if not trainer.runtime.on_gpu:
         for name, _ in flat_fields(GpuConfig, "gpu."):
             yield name, "there is no CUDA device"

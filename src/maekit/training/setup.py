@@ -42,12 +42,12 @@ def make_loader(method: Method, steps: int) -> TrainLoader:
         (steps * phase // (len(heights) + 1), _whole_patches(method.objective, height))
         for phase, height in enumerate(heights, 1)
     ]
-    nvjpeg = method.runtime.on_gpu and config.gpu.nvjpeg
+    nvjpeg = method.runtime.on_gpu and config.gpu.nvjpeg and spec.preprocessing.is_8_bit_rgb
     if nvjpeg:
         require_device_decoder()
     return TrainLoader(
         method.samplers,
-        spec.image_size,
+        spec.preprocessing,
         config.crop,
         len(spec.classes),
         config.seed,

@@ -32,7 +32,7 @@ class Stage(Command[P, RunFolder]):
         config, given, inputs = self._resolve(parser, flags)
         given = {name: value for name, value in given.items() if name not in parser.implied}
         folder = RunFolder(Path(config.out or f"runs/{self.name}").expanduser())
-        inputs.sources.split_by_position = folder.format_version == 1
+        inputs.sources.as_version_1 = folder.format_version == 1
         with Runtime(config) as runtime:
             return self.run(self.name, self.method_type(config, inputs, runtime), folder, given)
 
@@ -48,10 +48,10 @@ class Stage(Command[P, RunFolder]):
             settings = combine(recipe, flags)
             config = parser.build(settings)
             given = {name: value for name, value in settings.items() if name in written or name in flags}
-            return config, given, Inputs(config.source)
+            return config, given, Inputs(config.source, config.image_size)
 
         config = parser.build(flags)
-        inputs = Inputs(config.source)
+        inputs = Inputs(config.source, config.image_size)
         name = f"{self.name}/{config.default_recipe(inputs)}"
         say(f"No --config was given, so the recipe is {name}.")
         recipe, _ = read_recipe(parser, self.name, find_recipe(self.name, name))

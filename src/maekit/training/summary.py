@@ -11,6 +11,7 @@ def summarise(trainer: Trainer) -> dict[str, str]:
         "classes": spec.classes and f"{len(spec.classes):,}{', multi-label' if spec.multi_label else ''}",
         "validation": method.val and f"{method.val.name}, {method.val.count:,} images",
         "model": _model(trainer),
+        "pixels": spec.preprocessing.describe(),
         "init": method.config.init and "; ".join([method.config.init, *method.init_notes]),
         **method.summary(),
         "devices": runtime.describe(),
@@ -51,5 +52,5 @@ def _sizes(trainer: Trainer) -> str:
     loader = trainer.loader
     if not loader.early_sizes:
         return ""
-    ends = {size: end for end, size in loader.early_sizes} | {loader.size: trainer.schedule.steps}
+    ends = {size: end for end, size in loader.early_sizes} | {loader.preprocessing.size: trainer.schedule.steps}
     return "; ".join(f"{height} x {width} px to step {end:,}" for (height, width), end in ends.items())

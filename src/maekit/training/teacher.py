@@ -1,6 +1,7 @@
 """The frozen teacher. It stays outside the objective, so it is never trained, shared or saved."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from maekit.common.errors import abridged, require
 from maekit.data.augment.augmenter import Normaliser
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.sources.labels import match_classes
 from maekit.inference.predictor import Predictor
+from maekit.models.adapt import with_preprocessing
 from maekit.models.checkpoint import weights_checksum
 from maekit.models.spec import Model
 from maekit.runtime.devices import Runtime
@@ -18,9 +21,17 @@ from maekit.runtime.devices import Runtime
 class Teacher:
     """A classifier that scores the student's views."""
 
-    def __init__(self, model: Model, classes: Sequence[str], student_input: Normaliser, runtime: Runtime) -> None:
-        self.predictor = Predictor(model, runtime)
-        self.student_input = student_input
+    def __init__(self, model: Model, classes: Sequence[str], student: Preprocessing, runtime: Runtime) -> None:
+        """It keeps its own size, normalisation and any value range, and takes the student's channels."""
+        own = model.spec.preprocessing.with_channels(student.channels)
+        own = replace(own, value_range=student.value_range and (own.value_range or student.value_range))
+        self.predictor = Predictor(with_preprocessing(model, own), runtime)
+        self.rescale = None
+        if student.value_range and own.value_range != student.value_range:
+            ranges = torch.tensor([student.value_range, own.value_range], device=runtime.device)
+            (low, high), (own_low, own_high) = ranges.permute(0, 2, 1)[..., None, None]
+            self.rescale = (high - low) / (own_high - own_low), 255 * (low - own_low) / (own_high - own_low)
+        self.student_input = Normaliser(student.mean, student.std, runtime.device)
         self.checksum = weights_checksum(model.network)
         self.order = torch.tensor(aligned_classes(model, classes), device=runtime.device)
 
@@ -29,9 +40,11 @@ class Teacher:
         size = self.predictor.model.spec.image_size
         logits = []
         for pixels in self.student_input.undo(images).split(self.predictor.batch_size):
+            if self.rescale:
+                pixels = (pixels * self.rescale[0] + self.rescale[1]).clamp(0, 255)
             if pixels.shape[2:] != size:
                 pixels = F.interpolate(pixels, size, mode="bilinear", antialias=pixels.shape[2] > size[0])
-            logits.append(self.predictor.logits(self.predictor.normaliser(pixels)))
+            logits.append(self.predictor.quick_logits(self.predictor.normaliser(pixels)))
         return torch.cat(logits)[:, self.order]
 
 

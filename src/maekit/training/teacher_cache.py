@@ -102,13 +102,11 @@ def open_cache(method: Method, cache: CacheConfig, teacher: Teacher) -> OutputCa
             teacher.checksum,
             teacher_spec.architecture,
             teacher_spec.args,
-            teacher_spec.image_size,
-            teacher_spec.mean,
-            teacher_spec.std,
+            asdict(teacher_spec.preprocessing),
             runtime.precision,
         ],
         [(s.source.fingerprint, s.source.modified, s.rows, s.order.lanes) for s in method.samplers],
-        [config.seed, asdict(config.crop), asdict(method.augment), spec.image_size, spec.mean, spec.std],
+        [config.seed, asdict(config.crop), asdict(method.augment), asdict(spec.preprocessing)],
         [teacher.order.tolist(), cache.top_k, keeps_pairs(batch_size, runtime.world_size, config.device_batch_size)],
     )
     folder = Path(cache.folder).expanduser() if cache.folder else cache_folder("teachers")

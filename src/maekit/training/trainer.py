@@ -16,7 +16,7 @@ from maekit.common.console import Bar, say
 from maekit.common.errors import MaekitError, Stopped, require
 from maekit.data.batch import Batch
 from maekit.data.images.unreadable import Unreadable
-from maekit.models.checkpoint import read_tensors
+from maekit.models.checkpoint import VERSION_KEY, read_tensors
 from maekit.runtime.signals import SaveSignals
 from maekit.training.checkpoints import Checkpoints
 from maekit.training.compilation import compile_blocks
@@ -87,7 +87,7 @@ class Trainer:
         self._begin_step()
         for rows in self.placement.microbatches:
             with meter.waiting_for_data():
-                batch = next(batches)  # decoded and cropped, still uint8
+                batch = next(batches)  # decoded and cropped, from 0 to 255
             self._newly_unreadable |= batch.unreadable
             batch = to_device(batch, runtime.device, self.placement.copy_stream)
             batch = self.method.prepare(batch, state)  # augmented and normalised
@@ -170,9 +170,10 @@ class Trainer:
         self._stop_if_diverged()
         # Weights that give no finite gradient must not push good checkpoints out.
         if self.runtime.rank == 0 and not self._may_be_diverging():
-            spec = json.dumps(self.state.objective.spec.to_json())  # so that a checkpoint opens as a model
+            spec = self.state.objective.spec  # so that a checkpoint opens as a model
+            described = {"model": json.dumps(spec.to_json()), VERSION_KEY: spec.format_version}
             self.checkpoints.save(
-                self.state.step, self.state.state_dict() | {"seconds": self.meter.seconds, "model": spec}
+                self.state.step, self.state.state_dict() | described | {"seconds": self.meter.seconds}
             )
 
     def _may_be_diverging(self) -> bool:

@@ -44,7 +44,7 @@ class Normaliser:
     """Between pixels from 0 to 255 and a model's inputs."""
 
     def __init__(self, mean: Sequence[float], std: Sequence[float], device: torch.device) -> None:
-        self.mean, self.std = (255 * torch.tensor(values, device=device).view(1, 3, 1, 1) for values in (mean, std))
+        self.mean, self.std = (255 * torch.tensor(values, device=device).view(1, -1, 1, 1) for values in (mean, std))
 
     def __call__(self, pixels: Tensor) -> Tensor:
         return (_as_floats(pixels) - self.mean).div_(self.std)
@@ -55,14 +55,14 @@ class Normaliser:
 
 @dataclass(frozen=True)
 class Augmenter:
-    """From a batch of uint8 pixels to a model's inputs. Each row's seed decides what happens to it."""
+    """From a batch of pixels to a model's inputs. Each row's seed decides what happens to it."""
 
     config: AugmentConfig
     normaliser: Normaliser
 
     def __call__(self, batch: Batch) -> Batch:
         config = self.config
-        images = _as_floats(batch.images)
+        images = _as_floats(batch.images)  # which RandAugment changes in place
         targets = batch.targets.float()
         if config.operations:
             rand_augment(images, batch.seeds, config.operations, config.magnitude, self.normaliser.mean)
@@ -79,14 +79,14 @@ def erase(images: Tensor, seeds: Tensor, share: float) -> None:
     draws = uniform(seeds, 5, _ERASE)
     chosen = (draws[:, 0] < share).nonzero()[:, 0]
     _, area, aspect, y, x = draws[chosen].unbind(1)
-    height, width = images.shape[2:]
+    channels, height, width = images.shape[1:]
     side, stretch = (height * width * (0.02 + area * (1 / 3 - 0.02))).sqrt(), 0.3 ** (aspect - 0.5)
     tall, wide = (side * stretch).clamp_max(height), (side / stretch).clamp_max(width)
     top, left = y * (height - tall), x * (width - wide)
     inside = _inside(torch.stack([top, top + tall, left, left + wide], dim=1).round(), images)
     rows, tile = chosen.to(images.device, non_blocking=True), _NOISE_TILE
-    noise = normal(uniform(seeds[chosen].to(images.device, non_blocking=True), 3 * tile**2, _NOISE))
-    noise = noise.view(-1, 3, tile, tile).repeat(1, 1, -(-height // tile), -(-width // tile))
+    noise = normal(uniform(seeds[chosen].to(images.device, non_blocking=True), channels * tile**2, _NOISE))
+    noise = noise.view(-1, channels, tile, tile).repeat(1, 1, -(-height // tile), -(-width // tile))
     images[rows] = torch.where(inside, noise[..., :height, :width], images[rows])
 
 

@@ -16,7 +16,10 @@ _RANDAUGMENT = purpose("randaugment")
 _MAGNITUDE_STD = 0.5
 
 
-def _grey(images: Tensor) -> Tensor:
+def grey(images: Tensor) -> Tensor:
+    """Bands that are not red, green and blue stay as they are."""
+    if images.shape[1] != 3:
+        return images
     red, green, blue = images.split(1, dim=1)
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
@@ -31,7 +34,7 @@ def auto_contrast(images: Tensor, strength: Tensor) -> Tensor:
 
 
 def equalize(images: Tensor, strength: Tensor) -> Tensor:
-    levels = images.round().long().flatten(2)  # (B, 3, pixels)
+    levels = images.round().long().flatten(2)  # (B, C, pixels)
     counts = levels.new_zeros(*levels.shape[:2], 256).scatter_add_(2, levels, torch.ones_like(levels))
     step = (levels.shape[2] - counts.gather(2, levels.amax(2, keepdim=True))) // 255
     table = ((counts.cumsum(2) - counts + step // 2) // step.clamp_min(1)).clamp_max(255)
@@ -56,11 +59,11 @@ def solarize_add(images: Tensor, strength: Tensor) -> Tensor:
 
 
 def colour(images: Tensor, strength: Tensor) -> Tensor:
-    return _enhance(_grey(images), images, strength)
+    return _enhance(grey(images), images, strength)
 
 
 def contrast(images: Tensor, strength: Tensor) -> Tensor:
-    return _enhance(_grey(images).mean((2, 3), keepdim=True), images, strength)
+    return _enhance(grey(images).mean((2, 3), keepdim=True), images, strength)
 
 
 def brightness(images: Tensor, strength: Tensor) -> Tensor:
@@ -73,11 +76,13 @@ def sharpness(images: Tensor, strength: Tensor) -> Tensor:
     return _enhance(smooth, images, strength)
 
 
-# Each takes (B, 3, H, W) floats from 0 to 255 and a signed (B, 1, 1, 1) strength of at most 1.
+# Each takes (B, C, H, W) floats from 0 to 255 and a signed (B, 1, 1, 1) strength of at most 1.
 COLOUR_OPERATIONS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
     *(auto_contrast, equalize, invert, posterize, solarize),
     *(solarize_add, colour, contrast, brightness, sharpness),
 )
+# The others would spoil the ratios between bands, which is what several bands are for.
+BAND_OPERATIONS = (contrast, brightness, sharpness)
 WARPS = ("rotate", "shear_x", "shear_y", "shift_x", "shift_y")
 
 
@@ -101,8 +106,8 @@ def rand_augment(images: Tensor, seeds: Tensor, operations: int, magnitude: floa
         for group in set(groups.tolist()) - {-1}:
             chosen = (groups == group).nonzero()[:, 0]
             rows = chosen.to(images.device, non_blocking=True)
-            if group < len(COLOUR_OPERATIONS):
+            if group == len(COLOUR_OPERATIONS):
+                images[rows] = warp(images[rows], choices[chosen] - group, strength[chosen], fill)
+            elif images.shape[1] in (1, 3) or COLOUR_OPERATIONS[group] in BAND_OPERATIONS:
                 amounts = strength[chosen].to(images.device, non_blocking=True).view(-1, 1, 1, 1)
                 images[rows] = COLOUR_OPERATIONS[group](images[rows], amounts)
-            else:
-                images[rows] = warp(images[rows], choices[chosen] - group, strength[chosen], fill)

@@ -1,56 +1,43 @@
-"""From file bytes to the upright RGB picture that a viewer shows."""
+"""From a file's bytes to upright pixels: the 8-bit RGB that a viewer shows, or the values as they were stored."""
 
-import io
 import math
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
-import pi_heif
 import simplejpeg
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from maekit.common.errors import UnreadableImage, first_line
 from maekit.data.images import jpeg
-from maekit.data.images.files import MAX_PIXELS
-from maekit.data.images.geometry import Box
+from maekit.data.images.files import check_pixels
+from maekit.data.images.formats import open_raster
+from maekit.data.images.geometry import UPRIGHT, Box, Size
+from maekit.data.images.pillow import decode_image, is_deep, open_image, orientation
+from maekit.data.images.raster import with_bands
 
-_PILLOW_LIMIT_LOCK = threading.Lock()
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _MARGIN = 4  # decoded pixels; colour is interpolated from those around, so a false edge must lie clear of a crop
-# EXIF orientation to: swap the axes, then the direction of the rows, and of the columns.
-_UPRIGHT = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
+_EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
 
 
-def read_header(data: bytes) -> Image.Image:
-    """An image whose format and size are known and allowed, but whose pixels are not yet decoded."""
-    try:
-        with _pillow_limit_lifted():
-            image = _open(data)
-    except Exception:  # Pillow's parsers fail in many ways
-        raise UnreadableImage("not an image" if data else "the file is empty") from None
-    if image.width * image.height > MAX_PIXELS:
-        raise _too_large()
-    return image
+class Header(NamedTuple):
+    format: str  # as a file's extension
+    size: Size  # upright
+    bands: int | None  # none for a grey or colour picture of 8 bits
 
 
-def _open(data: bytes) -> Image.Image:
-    try:
-        return Image.open(io.BytesIO(data), formats=_FORMATS)
-    except UnidentifiedImageError:
-        return pi_heif.HeifImageFile(io.BytesIO(data))
+def read_header(data: bytes) -> Header:
+    """Raises `UnreadableImage` for a file past the limits, before any pixel is decoded."""
+    if raster := open_raster(data):
+        return Header(raster.format, raster.shape[1:], None if raster.is_ordinary else raster.shape[0])
+    image = open_image(data)
+    size = image.size if orientation(image) > 4 else image.size[::-1]
+    return Header(_EXTENSIONS.get(image.format or "", str(image.format).lower()), size, 1 if is_deep(image) else None)
 
 
-@contextmanager
-def _pillow_limit_lifted() -> Iterator[None]:
-    """Pillow's limit on pixels is lower than ours, and belongs to the whole process."""
-    with _PILLOW_LIMIT_LOCK:
-        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-        try:
-            yield
-        finally:
-            Image.MAX_IMAGE_PIXELS = limit
+def read_values(data: bytes) -> tuple[np.ndarray, float | None]:
+    """(bands, H, W) values as they were stored, and the one that marks no data."""
+    if raster := open_raster(data):
+        return raster.values(), raster.nodata
+    pixels = decode_image(open_image(data))
+    return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1), None
 
 
 class Picture:
@@ -58,15 +45,16 @@ class Picture:
 
     def __init__(self, data: bytes, reused: bool = False) -> None:
         """A `reused` picture is decoded whole, and keeps its pixels for the next view."""
-        self.data, self._reused, self._layout = data, reused, jpeg.read_layout(data)
-        self._pixels: np.ndarray | None = None  # from Pillow, at full size
+        self.data = data
+        self._reused = reused
+        self._layout = jpeg.read_layout(data)
+        self._pixels: np.ndarray | None = None  # of any other format than JPEG, at full size
         self._turn: tuple[int, int, int] | None = None
         self._by_shrink: dict[int, np.ndarray] = {}
         bare = self._layout if self._layout and not self._layout.has_exif else None
         self._stored = Box(0, 0, bare.height, bare.width) if bare else self._open()
         height, width = self._stored.size()
-        if height * width > MAX_PIXELS:
-            raise _too_large()
+        check_pixels(height, width)
         self.height, self.width = (width, height) if self._turn and self._turn[0] else (height, width)
 
     @property
@@ -85,16 +73,17 @@ class Picture:
             try:
                 return _inside(box, *self._decode_jpeg(box, shrink), shrink)
             except ValueError:  # it objects to flaws that viewers pass over; Pillow still refuses a cut file
-                self._pixels = self._turned(_decode_with_pillow(read_header(self.data), turn=False))
+                self._pixels = self._turned(decode_image(open_image(self.data), turn=False))
         return _inside(box, self._pixels, self._stored, 1)
 
     def _open(self) -> Box:
         """Returns the extent before any turn that is still to be made."""
-        image = read_header(self.data)
-        if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
-            self._turn = _UPRIGHT.get(_orientation(image))
-            return Box(0, 0, image.height, image.width)
-        self._pixels = _decode_with_pillow(image)
+        if self.data.startswith(jpeg.START):
+            image = open_image(self.data)
+            if image.mode in ("RGB", "L"):
+                self._turn = UPRIGHT.get(orientation(image))
+                return Box(0, 0, image.height, image.width)
+        self._pixels = _as_viewed(read_values(self.data)[0])
         return Box(0, 0, self._pixels.shape[0], self._pixels.shape[1])
 
     def _decode_jpeg(self, box: Box, shrink: int) -> tuple[np.ndarray, Box]:
@@ -126,38 +115,13 @@ def _inside(box: Box, pixels: np.ndarray, held: Box, shrink: int) -> np.ndarray:
     return pixels[top : top + height, left : left + width]
 
 
-def _too_large() -> UnreadableImage:
-    return UnreadableImage(f"past the limit of {MAX_PIXELS // 10**6} megapixels")
-
-
-def _orientation(image: Image.Image) -> int:
-    if "exif" not in image.info:
-        return 1
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # damaged metadata does not spoil the picture
-        return 1
-
-
-def _decode_with_pillow(image: Image.Image, turn: bool = True) -> np.ndarray:
-    is_large = image.width * image.height > (Image.MAX_IMAGE_PIXELS or math.inf)
-    try:
-        with _pillow_limit_lifted() if is_large else nullcontext():
-            image.load()
-        if turn:
-            ImageOps.exif_transpose(image, in_place=True)
-        if image.mode[0] in "IF":  # Pillow's own conversion clips these to white or black
-            image = Image.fromarray(_to_8_bits(np.asarray(image)))
-        elif image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return np.array(image.convert("RGB"))
-    except Exception as error:
-        raise UnreadableImage(f"cut short or damaged ({first_line(error)})") from None
-
-
-def _to_8_bits(values: np.ndarray) -> np.ndarray:
-    """Integers span 16 bits and floats 0 to 1, unless the values go beyond that."""
-    white = 1.0 if values.dtype.kind == "f" else 65535.0
-    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    low, high = min(0.0, values.min()), max(white, values.max())
-    return ((values - low) * (255 / (high - low))).round().astype(np.uint8)
+def _as_viewed(values: np.ndarray) -> np.ndarray:
+    """(H, W, 3) uint8. Integers span 16 bits and floats 0 to 1, unless the values go beyond that."""
+    if values.dtype.kind == "u" and values.dtype.itemsize == 2 and len(values) == 3:
+        values = (values >> 8).astype(np.uint8)
+    elif values.dtype != np.uint8:
+        white = 1.0 if values.dtype.kind in "fb" else 65535.0
+        values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+        low, high = min(0.0, values.min()), max(white, values.max())
+        values = ((values - low) * (255 / (high - low))).round().astype(np.uint8)
+    return np.require(with_bands(values, 3).transpose(1, 2, 0), requirements=["C", "W"])

@@ -5,10 +5,11 @@ import xxhash
 from maekit.common.errors import UnreadableImage
 
 MAX_PIXELS = 250_000_000
+MAX_DECODED_BYTES = 3 * MAX_PIXELS
 MAX_BYTES = 512 * 2**20
 IMAGE_EXTENSIONS = frozenset(
     ["jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "heic", "heif", "avif", "ppm", "pgm"]
-)
+) | {"npy", "dcm", "dicom"}
 
 
 def extension(name: str) -> str:
@@ -22,6 +23,13 @@ def is_litter(name: str) -> bool:
 
 def checksum(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data)
+
+
+def check_pixels(height: int, width: int, bytes_per_pixel: int = 3) -> None:
+    if height * width > MAX_PIXELS:
+        raise UnreadableImage(f"past the limit of {MAX_PIXELS // 10**6} megapixels")
+    if height * width * bytes_per_pixel > MAX_DECODED_BYTES:
+        raise UnreadableImage(f"its bands are past the limit of {MAX_DECODED_BYTES // 10**6} MB when decoded")
 
 
 def check_bytes(size: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from maekit.data.images.geometry import Box, Size
 
 END = b"\xff\xd9"
-_START = b"\xff\xd8"
+START = b"\xff\xd8"
 _PROGRESSIVE = 0xC2
 _FRAMES = (0xC0, 0xC1, _PROGRESSIVE)
 _FIRST_RESTART, _RESTART_KINDS = 0xD0, 8
@@ -29,9 +29,9 @@ class Layout:
 
 def read_layout(data: bytes) -> Layout | None:
     """None for anything but an 8-bit grey or colour JPEG with regular headers."""
-    if not data.startswith(_START):
+    if not data.startswith(START):
         return None
-    place, frame, interval, has_exif, kind = len(_START), 0, 0, False, 0
+    place, frame, interval, has_exif, kind = len(START), 0, 0, False, 0
     while kind != _SCAN:
         if place + _FRAME.size > len(data):
             return None

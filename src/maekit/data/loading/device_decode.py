@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maekit.common.errors import MaekitError, abridged, first_line
-from maekit.data.images.decode import Picture, read_header
+from maekit.data.images.decode import Picture
+from maekit.data.images.pillow import open_image
 from maekit.data.loading.views import Crop
 
 _MAX_PIXELS = 2 * 10**6  # past this, a worker's reduced-scale decode is the cheaper one
@@ -31,7 +32,7 @@ def require_device_decoder() -> None:
 
 def suits_device(picture: Picture) -> bool:
     """Raises `UnreadableImage` for damaged headers, which on the device would stop the run."""
-    return picture.is_plain_jpeg and math.prod(read_header(picture.data).size) <= _MAX_PIXELS
+    return picture.is_plain_jpeg and math.prod(open_image(picture.data).size) <= _MAX_PIXELS
 
 
 class UndecodedRows:
@@ -46,8 +47,9 @@ class UndecodedRows:
             for view in views:
                 top, left, bottom, right = view.crop.box
                 part = pixels[None, :, top:bottom, left:right].float()
-                part = F.interpolate(part, images.shape[2:], mode="bicubic", antialias=True).round_().clamp_(0, 255)
-                images[view.row] = part[0].flip(2) if view.crop.mirrored else part[0]
+                size = images.shape[:1:-1] if view.crop.turns % 2 else images.shape[2:]
+                part = F.interpolate(part, size, mode="bicubic", antialias=True).round_().clamp_(0, 255)
+                images[view.row] = (part[0].flip(2) if view.crop.mirrored else part[0]).rot90(view.crop.turns, (1, 2))
 
     def _decoded(self, device: torch.device) -> Sequence[Tensor]:
         from torchcodec.decoders import decode_jpeg

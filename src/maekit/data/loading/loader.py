@@ -1,8 +1,8 @@
-"""Whole uint8 batches. A training batch is a function of (seed, step)."""
+"""Whole batches of pixels from 0 to 255. A training batch is a function of (seed, step)."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,13 +12,15 @@ from torch import Tensor
 from maekit.common.errors import MaekitError, UnreadableImage, abridged
 from maekit.common.lru import LruCache
 from maekit.common.rng import purpose, uniform
+from maekit.data.augment.randaugment import grey
 from maekit.data.batch import Batch, Batches
 from maekit.data.images.decode import Picture
 from maekit.data.images.geometry import Size
+from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.loading.device_decode import DeviceCrop, UndecodedRows, suits_device
 from maekit.data.loading.order import generator
 from maekit.data.loading.sampler import Sampler
-from maekit.data.loading.views import CROP_DRAWS, CentreView, CropConfig, random_crop
+from maekit.data.loading.views import CROP_DRAWS, AnyPicture, CropConfig, centre_view, open_picture, random_crop
 from maekit.data.loading.workers import build_in_workers
 from maekit.data.sources.source import Contents, Labels, Source
 
@@ -32,7 +34,7 @@ class TrainLoader:
     """Builds any rows of any step's batch: it picks the samples, decodes them and crops them."""
 
     samplers: Sequence[Sampler]  # their rows follow one another in the global batch
-    size: Size
+    preprocessing: Preprocessing
     crop: CropConfig
     class_count: int
     seed: int
@@ -46,17 +48,17 @@ class TrainLoader:
 
     def build(self, key: tuple[int, slice]) -> Batch:
         step, rows = key
-        size = next((size for end, size in self.early_sizes if step < end), self.size)
+        size = next((size for end, size in self.early_sizes if step < end), self.preprocessing.size)
         step = self._replayed(step)
         batch_size = sum(sampler.rows for sampler in self.samplers)
         seeds = torch.from_numpy(generator(self.seed, "rows", step).integers(2**63, size=batch_size)[rows])
         crop_draws = iter(uniform(seeds, CROP_DRAWS, _CROP).tolist())
 
-        builder = _BatchBuilder(len(seeds), size, self.class_count)
+        builder = _BatchBuilder(len(seeds), replace(self.preprocessing, size=size), self.class_count)
         first_row = 0
         for sampler in self.samplers:
             own_rows = slice(max(0, rows.start - first_row), max(0, rows.stop - first_row))
-            pictures = LruCache(partial(_picture, sampler), 2)  # repeats come two images at a time
+            pictures = LruCache(partial(self._picture, sampler), 2)  # repeats come two images at a time
             for sample in sampler.samples(step, own_rows):
                 self._add(builder, sampler, pictures, sample, next(crop_draws))
             first_row += sampler.rows
@@ -66,7 +68,7 @@ class TrainLoader:
         self,
         builder: "_BatchBuilder",
         sampler: Sampler,
-        pictures: LruCache[Sample, Picture],
+        pictures: LruCache[Sample, AnyPicture],
         sample: Sample,
         draws: list[float],
     ) -> None:
@@ -76,8 +78,8 @@ class TrainLoader:
             contents = sampler.contents[shard]
             try:
                 picture = pictures[shard, index]
-                crop = random_crop(picture, builder.size, self.crop, draws)
-                if self.decode_on_device and suits_device(picture):
+                crop = random_crop(picture, builder.size, self.crop, draws, self.preprocessing.squash)
+                if self.decode_on_device and isinstance(picture, Picture) and suits_device(picture):
                     builder.undecoded[picture.data].append(DeviceCrop(len(builder.paths), contents.paths[index], crop))
                     return builder.add(contents, index, None, sampler.class_ids)
                 return builder.add(contents, index, crop.view(picture, builder.size), sampler.class_ids)
@@ -102,9 +104,8 @@ class TrainLoader:
     def _replay_order(self, round_number: int) -> np.ndarray:
         return generator(self.seed, "replay", round_number).permutation(self.replayed_steps or 0)
 
-
-def _picture(sampler: Sampler, sample: Sample) -> Picture:
-    return Picture(sampler.contents[sample[0]].read(sample[1]), reused=sampler.repeats > 1)
+    def _picture(self, sampler: Sampler, sample: Sample) -> AnyPicture:
+        return open_picture(sampler.contents[sample[0]].read(sample[1]), self.preprocessing, sampler.repeats > 1)
 
 
 class OrderedLoader:
@@ -113,13 +114,16 @@ class OrderedLoader:
     def __init__(
         self,
         source: Source,
-        view: CentreView,
+        preprocessing: Preprocessing,
         batch_size: int,
         class_ids: Mapping[str, int] | None = None,
         class_count: int = 0,
     ) -> None:
-        self.source, self.view, self.batch_size = source, view, batch_size
-        self.class_ids, self.class_count = class_ids, class_count
+        self.source = source
+        self.preprocessing = preprocessing
+        self.batch_size = batch_size
+        self.class_ids = class_ids
+        self.class_count = class_count
         self._contents = LruCache(self._open, 2)
 
     def share(self, rank: int = 0, world_size: int = 1) -> range:
@@ -133,11 +137,12 @@ class OrderedLoader:
 
     def build(self, positions: Sequence[int]) -> Batch:
         """A sample's seed is its position."""
-        builder, kept = _BatchBuilder(len(positions), self.view.size, self.class_count), []
+        builder, kept = _BatchBuilder(len(positions), self.preprocessing, self.class_count), []
         for position, (shard, index) in zip(positions, self.source.locate(positions), strict=True):
             contents = self._contents[shard]
             try:
-                builder.add(contents, index, self.view(Picture(contents.read(index))), self.class_ids)
+                picture = open_picture(contents.read(index), self.preprocessing)
+                builder.add(contents, index, centre_view(picture, self.preprocessing), self.class_ids)
                 kept.append(position)
             except UnreadableImage as error:
                 builder.unreadable[contents.paths[index]] = str(error)
@@ -151,8 +156,13 @@ class OrderedLoader:
 
 
 class _BatchBuilder:
-    def __init__(self, capacity: int, size: Size, class_count: int) -> None:
-        self.size, self.images = size, torch.empty(capacity, *size, 3, dtype=torch.uint8)
+    def __init__(self, capacity: int, preprocessing: Preprocessing, class_count: int) -> None:
+        self.size = preprocessing.size
+        self.to_grey = preprocessing.channels == 1 and not preprocessing.value_range
+        if preprocessing.value_range:  # laid out as the views are
+            self.images = torch.empty(capacity, preprocessing.channels, *self.size).permute(0, 2, 3, 1)
+        else:
+            self.images = torch.empty(capacity, *self.size, 3, dtype=torch.uint8)
         self.targets = np.zeros((capacity, class_count), dtype=bool)
         self.paths: list[str] = []
         self.unreadable: dict[str, str] = {}
@@ -171,5 +181,7 @@ class _BatchBuilder:
     def batch(self, seeds: Tensor, step: int = 0, first_row: int = 0) -> Batch:
         count = len(self.paths)
         images, targets = self.images[:count].permute(0, 3, 1, 2), torch.from_numpy(self.targets[:count])
+        if self.to_grey:
+            images = grey(images.float()).round().byte()
         undecoded = UndecodedRows(self.undecoded) if self.undecoded else None
         return Batch(images, targets, seeds, self.paths, self.unreadable, step, first_row, undecoded=undecoded)

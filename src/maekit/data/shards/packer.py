@@ -1,6 +1,5 @@
 """Writing a source as standard, shuffled, reproducible WebDataset tars."""
 
-import io
 import json
 import math
 import tarfile
@@ -11,14 +10,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image
 
 from maekit.common.errors import UnreadableImage
 from maekit.common.files import atomic
 from maekit.common.lru import LruCache
-from maekit.data.images.decode import Picture, read_header
 from maekit.data.images.files import checksum
-from maekit.data.images.jpeg import restart_interval
+from maekit.data.shards.encoding import Encoding
 from maekit.data.shards.manifest import ListedShard
 from maekit.data.shards.tar_index import END_OF_TAR, Sample, TarIndex
 from maekit.data.shards.tar_shard import Packed, index_name
@@ -28,30 +25,6 @@ _SHARD_BYTES = 200 * 2**20
 _MAX_PER_SHARD = 10_000
 _SIZE_SAMPLES = 64
 _OPEN_SHARDS = 32
-_JPEG_QUALITY = 90
-_LONGEST_JPEG_SIDE = 65_500
-_EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}
-
-
-@dataclass(frozen=True)
-class Encoding:
-    max_side: int | None
-    quality: int | None
-
-    def __call__(self, data: bytes) -> tuple[str, bytes]:
-        """The member's extension, which tells the true format, and its bytes."""
-        header = read_header(data)
-        unchanged = _EXTENSIONS.get(header.format or "", str(header.format).lower()), data
-        shrink = max(1.0, max(header.size) / (self.max_side or math.inf))
-        if shrink == 1 and (self.quality is None or max(header.size) > _LONGEST_JPEG_SIDE):
-            return unchanged
-        picture, buffer = Picture(data), io.BytesIO()
-        size = (max(1, round(picture.width / shrink)), max(1, round(picture.height / shrink)))
-        image = Image.fromarray(picture.pixels(shrink)).resize(size, Image.Resampling.BICUBIC)
-        # Upright and without EXIF, so it is not rotated again, and in tiles, so that a crop can be decoded alone.
-        quality, interval = self.quality or _JPEG_QUALITY, restart_interval(image.width)
-        image.save(buffer, "JPEG", quality=quality, restart_marker_blocks=interval)
-        return ("jpg", buffer.getvalue()) if shrink > 1 or buffer.tell() < len(data) else unchanged
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from maekit.data.sources.options import SourceOptions
 from maekit.data.sources.source import Labels
 
 _MAX_LABEL_BYTES = 16 * 2**20
-_SAMPLE_PARTS = frozenset(["cls", "pkl", "pickle", "pyd", "pth", "npy", "npz"])  # each implies an image beside it
+_SAMPLE_PARTS = frozenset(["cls", "pkl", "pickle", "pyd", "pth", "npz"])  # each implies an image beside it
 END_OF_TAR = bytes(1024)
 
 
@@ -70,6 +70,8 @@ def scan_tar(file: BinaryIO, name: str, options: SourceOptions, with_checksums: 
     images = [
         path for path in members if (path.lower().endswith(wanted) if wanted else extension(path) in IMAGE_EXTENSIONS)
     ]
+    pictures = {_key(path) for path in images if extension(path) != "npy"}
+    images = [path for path in images if extension(path) != "npy" or _key(path) not in pictures]  # else it is a feature
     images_by_key, beside = defaultdict(list), defaultdict[str, dict[str, tarfile.TarInfo]](dict)
     for path in images:
         images_by_key[_key(path)].append(path)
@@ -77,7 +79,7 @@ def scan_tar(file: BinaryIO, name: str, options: SourceOptions, with_checksums: 
         beside[path.rpartition(".")[0]][extension(path)] = member
         require(
             extension(path) not in _SAMPLE_PARTS or _key(path) in images_by_key,
-            f"In the shard {name}, {path!r} has no image beside it. Only encoded images are read, never pickles.",
+            f"In the shard {name}, {path!r} has no image beside it. Pickles are never read.",
         )
 
     index = TarIndex()

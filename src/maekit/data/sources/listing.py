@@ -19,6 +19,11 @@ class Listing:
         self.images_in: Counter[str] = Counter()  # by folder
         self.others: dict[str, list[str]] = defaultdict(list)  # by extension
         self._walk(str(root), "", frozenset())
+        arrays = [path for path in self.images if path.endswith((".npy", ".NPY"))]
+        if 0 < 2 * len(arrays) <= len(self.images):  # beside as many pictures, they are features or labels
+            self.others["npy"] = arrays
+            self.images = [path for path in self.images if not path.endswith((".npy", ".NPY"))]
+            self.images_in -= Counter(path[: path.rfind("/") + 1] for path in arrays)
 
     def with_extension(self, *extensions: str) -> list[str]:
         return sorted(path for ending in extensions for path in self.others.get(ending, ()))

@@ -29,7 +29,7 @@ class Sources:
 
     def __init__(self, options: SourceOptions | None = None) -> None:
         self.options = options or SourceOptions()
-        self.split_by_position = False  # set to resume a run folder of format version 1
+        self.as_version_1 = False  # set to resume a run folder of format version 1
         self._datasets: dict[str, Dataset] = {}
         self._described: set[str] = set()
 
@@ -98,7 +98,7 @@ class Sources:
             return self._apart(train, self.with_labels(validation), is_validation=True)
         if not share:
             return train, None
-        held = (held_out_by_position if self.split_by_position else held_out)(train, share)
+        held = (held_out_by_position if self.as_version_1 else held_out)(train, share)
         if not held.any():
             say("Too few images to hold any out.")
             return train, None
@@ -114,11 +114,11 @@ class Sources:
         rest = train.select(~shared)
         before = train.label_counts.classes
         keeps_classes = all(count or not before[name] for name, count in rest.label_counts.classes.items())
-        if keeps_classes and not self.split_by_position:
+        if keeps_classes and not self.as_version_1:
             say(f"{overlap}. They are left out of training.")
             return rest, scored
         unseen = ~shared_with(scored, train)
-        if is_validation and unseen.any() and not self.split_by_position:
+        if is_validation and unseen.any() and not self.as_version_1:
             say(f"{overlap}. They are left out of validation.")
             return train, scored.select(unseen)
         say(f"{overlap}. Scores on those say nothing about new images.")

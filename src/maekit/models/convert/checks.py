@@ -10,7 +10,7 @@ _TOLERANCE = 1e-4
 
 
 def trial_images(spec: ModelSpec, count: int) -> Tensor:
-    return torch.randn(count, 3, *spec.image_size, generator=torch.Generator().manual_seed(count))
+    return torch.randn(count, *spec.input_shape, generator=torch.Generator().manual_seed(count))
 
 
 def require_same(copy: Tensor, source: Tensor, what: str) -> None:

@@ -21,6 +21,8 @@ _BLOCK = (
     ("norm2", "layernorm_after"),
     ("mlp.fc1", "intermediate.dense"),
     ("mlp.fc2", "output.dense"),
+    ("ls1.gamma", "layer_scale1.lambda1"),
+    ("ls2.gamma", "layer_scale2.lambda1"),
 )
 _STACKS = (
     ("blocks.#", "encoder.layer.#"),
@@ -47,7 +49,7 @@ _TABLE = (
 )
 # The other layouts that transformers has used, brought to the Hub's.
 _SPELLINGS = (
-    (r"^(vit|deit|swin)\.", ""),
+    (r"^(vit|deit|dinov2|swin)\.", ""),
     (r"^layers\.", "encoder.layer."),
     (r"decoder_encoder\.layer\.", "decoder_layers."),
     (r"attention\.(self|relative_position_bias)\.", "attention.attention."),
@@ -57,6 +59,8 @@ _SPELLINGS = (
     (r"\.o_proj\.", ".output.dense."),
     (r"\.mlp\.fc1\.", ".intermediate.dense."),
     (r"\.mlp\.fc2\.", ".output.dense."),
+    (r"(?<=\d)\.norm1\.", ".layernorm_before."),
+    (r"(?<=\d)\.norm2\.", ".layernorm_after."),
     (r"^cls_classifier\.", "classifier."),
 )
 _NOT_WEIGHTS = re.compile(

@@ -31,6 +31,7 @@ def _write_vit(model: Model, folder: Path, with_decoder: bool) -> None:
         "image_size": height if height == width else [height, width],
         "layer_norm_eps": vit.blocks[0].norm1.eps,
         "qkv_bias": vit.blocks[0].attn.qkv.bias is not None,
+        "num_channels": spec.preprocessing.channels,
         "hidden_act": "gelu",
     }
     if with_decoder and (settings := spec.pretraining):
@@ -50,9 +51,11 @@ def _write_vit(model: Model, folder: Path, with_decoder: bool) -> None:
         "image_processor_type": "ViTImageProcessor",
         "size": {"height": height, "width": width},
         "resample": _PILLOW_BICUBIC,
-        "image_mean": spec.mean,
-        "image_std": spec.std,
+        "image_mean": spec.preprocessing.mean,
+        "image_std": spec.preprocessing.std,
     }
+    if value_range := spec.preprocessing.value_range:  # its image processor cannot scale each band on its own
+        preprocessing |= {"do_rescale": False, "value_range": value_range}
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
     (folder / PREPROCESSOR).write_text(json.dumps(preprocessing, indent=2))

@@ -17,12 +17,12 @@ _SMALLEST_WINDOW = 6  # pixels; a smaller cell has too few gradients, and takes 
 _FLAT = 0.05  # a histogram weaker than this is not stretched, so noise in a flat area stays small
 
 
-def hog_width(patch: Size) -> int:
-    return math.prod(_cells(patch)) * 3 * (_ORIENTATIONS + 1)
+def hog_width(patch: Size, channels: int = 3) -> int:
+    return math.prod(_cells(patch)) * channels * (_ORIENTATIONS + 1)
 
 
 def hog_features(images: Tensor, patch: Size) -> Tensor:
-    """(B, patches, `hog_width`): each cell's histograms of the three colours, and its mean colour."""
+    """(B, patches, `hog_width`): each cell's histograms of every channel, and its mean."""
     cells = _cells(patch)
     cell = (patch[0] // cells[0], patch[1] // cells[1])
     histograms = _histograms(images, cell)
@@ -40,7 +40,7 @@ def _cells(patch: Size) -> Size:
 
 
 def _histograms(images: Tensor, cell: Size) -> Tensor:
-    """(B, 3 * orientations, rows, columns), channels last. Each gradient is shared between its two nearest bins."""
+    """(B, channels * orientations, rows, columns), channels last. A gradient is shared between its two nearest bins."""
     padded = F.pad(images, (1, 1, 1, 1), mode="replicate")
     across, down = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
     strength = torch.hypot(across, down).flatten(1) / math.prod(cell)
@@ -50,8 +50,8 @@ def _histograms(images: Tensor, cell: Size) -> Tensor:
     colour, y, x = (torch.arange(side, device=images.device) for side in images.shape[1:])
     rows, columns = len(y) // cell[0], len(x) // cell[1]
     cell_numbers = y[:, None] // cell[0] * columns + x // cell[1]
-    first_bins = (cell_numbers * 3 + colour[:, None, None]).ravel() * _ORIENTATIONS
-    sums = images.new_zeros(len(images), rows * columns * 3 * _ORIENTATIONS)
+    first_bins = (cell_numbers * len(colour) + colour[:, None, None]).ravel() * _ORIENTATIONS
+    sums = images.new_zeros(len(images), rows * columns * len(colour) * _ORIENTATIONS)
     for bins, shares in ((below, strength - upper), (below + 1, upper)):
         sums.scatter_add_(1, first_bins + (bins & (_ORIENTATIONS - 1)), shares)  # opposite directions share a bin
     return sums.view(len(images), rows, columns, -1).permute(0, 3, 1, 2)

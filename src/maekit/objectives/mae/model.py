@@ -47,7 +47,8 @@ class MaskedAutoencoder(MaskedObjective):
             "Change it, or use a smaller --patch_size.",
         )
 
-        outputs = self.patch[0] * self.patch[1] * 3 + (hog_width(self.patch) if decoder.hog else 0)
+        channels = self.spec.preprocessing.channels
+        outputs = self.patch[0] * self.patch[1] * channels + (hog_width(self.patch, channels) if decoder.hog else 0)
         if decoder.kind == "cross":
             self.decoder = CrossAttentionDecoder(decoder, vit.embed_dim, len(vit.blocks), self.grid, outputs)
         else:
