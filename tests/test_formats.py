@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import labels_of, read_csv
+from samples import labels_of, read_csv, train, weights
 
 import maekit
 from maekit import MaekitError
@@ -52,3 +52,34 @@ def test_a_newer_version_is_refused(stored, file):
     with pytest.raises(MaekitError, match="format version 9.*Upgrade maekit"):
         maekit.predict(model="model", data="shards")
         maekit.classify(config="run/config.yaml")
+
+
+@pytest.fixture
+def version(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "formats" / request.param, tmp_path / "stored"))
+
+
+def assert_stored_scores(model):
+    found = read_csv(maekit.predict(model=model, data="images", out="now.csv", precision="fp32"))
+    assert [(row["path"], row["label"]) for row in found] == [
+        (row["path"], row["label"]) for row in read_csv("scores.csv")
+    ]
+    assert [float(row["score"]) for row in found] == pytest.approx(
+        [float(row["score"]) for row in read_csv("scores.csv")], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("version", ["1-deep", "2"], indirect=True)
+def test_a_stored_run_on_deep_images_predicts_and_resumes_as_it_began(version, capsys):
+    """`1-deep` has 16-bit and float files, and holds some out. `2` has four bands and a value range."""
+    assert_stored_scores("model")
+    run = maekit.classify(config="run/config.yaml")
+    assert "Resuming from step 2" in capsys.readouterr().err
+    torch.testing.assert_close(weights(run.path), weights(Path()), atol=1e-4, rtol=0)
+    assert_stored_scores(run.model)
+
+
+def test_only_what_an_earlier_release_would_misread_gets_a_new_version(trained, colours, tmp_path):
+    for run, expected in ((trained("vit"), 1), (train("classify", colours, tmp_path, pixels={"channels": 1}), 2)):
+        assert json.loads((run.model / "config.json").read_text())["maekit"]["format_version"] == expected
+        assert torch.load(max(run.checkpoints.iterdir()))[VERSION_KEY] == expected
