@@ -20,9 +20,7 @@ test-faults: .venv/installed-dev
 	MAEKIT_TEST_KILLS=50 $(BIN)/pytest -q -s tests/test_faults.py -k random_kills
 
 gpu-check: .venv/installed-dev
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device found.')"
-	$(BIN)/pytest -q -m gpu
-	$(BIN)/python -m benchmarks step --cases mae_base simmim --rounds 1
+	$(BIN)/python -m benchmarks.gpu_check
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -2,12 +2,13 @@
 
 import statistics
 import tempfile
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 
 import maekit
 from benchmarks.race import command_seconds
-from maekit.common.console import show_table
+from maekit.common.console import say, show_table
 from maekit.training.gpu import GpuConfig
 from maekit.training.run_folder import RunFolder
 
@@ -23,9 +24,13 @@ def main(
         batch: A batch that fits on the GPU at once.
         steps: The length of each run.
     """
-    rows = []
+    show_table(["recipe", "--gpu", "images/s", "gain"], _rows(shards, recipes, batch, steps))
+
+
+def _rows(shards: Path, recipes: tuple[str, ...], batch: int, steps: int) -> Iterator[tuple[str, ...]]:
     for recipe in recipes:
         sizes = len(maekit.mae.configure({"config": recipe}).early_sizes) + 1
+        plain = 0.0
         for setting in (None, *(field.name for field in fields(GpuConfig))):
             with tempfile.TemporaryDirectory() as out:
                 flags = f"--config {recipe} --batch_size {batch} --steps {steps} --log_every 5 --compile true".split()
@@ -34,5 +39,7 @@ def main(
                 speeds = [record["images_per_s"] for record in RunFolder(Path(out)).metrics()]
             each = len(speeds) // sizes  # the median at each image size leaves out its compilation
             medians = [statistics.median(speeds[n * each : (n + 1) * each]) for n in range(sizes)]
-            rows.append((recipe, setting or "-", f"{statistics.harmonic_mean(medians):,.1f}"))
-    show_table(["recipe", "--gpu", "images/s"], rows)
+            speed = statistics.harmonic_mean(medians)
+            plain = plain or speed
+            say(f"{recipe}, {setting or 'plain'}: {speed:,.1f} images/s")
+            yield recipe, setting or "-", f"{speed:,.1f}", f"{speed / plain:.2f}x"

@@ -3,7 +3,7 @@
 python data/make_shards.py --data photos --out shards/photos
 """
 
-from maekit import shard
+from maekit.__main__ import launch
 
 if __name__ == "__main__":
-    shard.main()
+    launch("shard")  # its code is in src/maekit/commands/shard.py

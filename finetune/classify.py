@@ -3,7 +3,7 @@
 accelerate launch finetune/classify.py --init runs/mae --data labelled --out runs/classify
 """
 
-from maekit import classify
+from maekit.__main__ import launch
 
 if __name__ == "__main__":
-    classify.main()
+    launch("classify")  # its code is in src/maekit/finetune/classify.py

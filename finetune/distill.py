@@ -3,7 +3,7 @@
 accelerate launch finetune/distill.py --teacher runs/classify --data labelled --unlabeled shards/photos
 """
 
-from maekit import distill
+from maekit.__main__ import launch
 
 if __name__ == "__main__":
-    distill.main()
+    launch("distill")  # its code is in src/maekit/finetune/distill.py

@@ -3,7 +3,7 @@
 accelerate launch pretrain/mae.py --config vit_base --data shards/photos --out runs/mae
 """
 
-from maekit import mae
+from maekit.__main__ import launch
 
 if __name__ == "__main__":
-    mae.main()
+    launch("mae")  # its code is in src/maekit/pretrain/mae.py

@@ -20,6 +20,10 @@ def pytest_configure(config):
         "AWS_DEFAULT_REGION": "us-east-1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        **{f"WANDB_{kind}_DIR": str(home / "wandb") for kind in ("CACHE", "CONFIG", "DATA")},
         "NO_PROXY": "127.0.0.1,localhost",
     }
     if config.option.markexpr != "gpu":

@@ -78,9 +78,13 @@ class StandInHub(Server):
 
     def reset(self):
         self.repositories, self.commits, self.fault = {}, 0, None
+        self.large_files, self.download_faults, self.revisions = {}, {}, []
 
     def answer(self, request):
         route = request.route
+        if route.startswith("/storage/"):  # a signed address, which needs no token
+            self.large_files[hashlib.sha256(request.body).hexdigest()] = request.body
+            return request.reply(200)
         if request.command in ("POST", "PUT") and "paths-info" not in route:
             if request.headers.get("Authorization") != f"Bearer {self.TOKEN}":
                 return request.reply(401, {"error": "Invalid credentials in Authorization header"})
@@ -100,17 +104,31 @@ class StandInHub(Server):
             return request.reply(200, [entry for entry in entries if entry["path"] in asked])
         if action in (None, "revision"):
             siblings = [{"rfilename": file, "blobId": blobs[file], "size": len(files[file])} for file in files]
+            for sibling in siblings:
+                if (sha256 := hashlib.sha256(files[sibling["rfilename"]]).hexdigest()) in self.large_files:
+                    sibling |= {
+                        "blobId": "0" * 40,
+                        "lfs": {"sha256": sha256, "size": sibling["size"], "pointerSize": 9},
+                    }
             private = self.repositories[name]["private"]
             return request.reply(200, {"id": name, "sha": commit, "private": private, "siblings": siblings})
+        self.revisions.append(match[4])
+        fault = self.download_faults.get(path)
+        if isinstance(fault, int):
+            return request.reply(fault, {"error": "No"}, {"X-Error-Code": "GatedRepo"} if fault == 403 else {})
         if path not in files:
             return request.reply(
                 404, {"error": "Not found"}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
             )
         first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", "bytes=0-")).groups()
         data = files[path][int(first) : int(last or len(files[path])) + 1]
-        return request.reply(200, data, {"ETag": f'"{blobs[path]}"', "X-Repo-Commit": commit})
+        return request.reply(200, data, {"ETag": f'"{blobs[path]}"', "X-Repo-Commit": commit}, cut=fault == "cut")
 
     def _write(self, request):
+        if request.route.endswith("/info/lfs/objects/batch"):
+            wanted = json.loads(request.body)["objects"]
+            uploads = [each | {"actions": {"upload": {"href": f"{self.url}/storage/{each['oid']}"}}} for each in wanted]
+            return request.reply(200, {"transfer": "basic", "objects": uploads})
         if request.route == "/api/validate-yaml":
             yaml.safe_load(json.loads(request.body)["content"].split("---\n")[1])
             return request.reply(200, {})
@@ -127,8 +145,9 @@ class StandInHub(Server):
             return request.reply(200, {})
         if action == "preupload":
             paths = [file["path"] for file in json.loads(request.body)["files"]]
+            modes = {path: "lfs" if path.endswith(".safetensors") else "regular" for path in paths}
             return request.reply(
-                200, {"files": [{"path": p, "uploadMode": "regular", "shouldIgnore": False} for p in paths]}
+                200, {"files": [{"path": p, "uploadMode": modes[p], "shouldIgnore": False} for p in paths]}
             )
         if self.fault != "drop before commit":
             self._commit(self.repositories[name]["files"], request.body)
@@ -141,6 +160,8 @@ class StandInHub(Server):
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "lfsFile":
+                files[line["value"]["path"]] = self.large_files[line["value"]["oid"]]
             elif line["key"] == "deletedFile":
                 del files[line["value"]["path"]]
 

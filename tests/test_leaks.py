@@ -107,7 +107,7 @@ def test_a_file_replaced_at_the_same_size_and_time_is_seen_without_reading_all_a
     stage, tmp_path, monkeypatch
 ):
     images = write_files(
-        tmp_path / "d", {f"{n % 2}/{n:02}.bmp": encoded(noisy((99, 99, 99), n), "BMP") for n in range(60)}
+        tmp_path / "d", {f"{n % 2}/{n:02}.bmp": encoded(noisy((99, 99, 99), n), "BMP") for n in range(300)}
     )
 
     def run():
@@ -121,7 +121,7 @@ def test_a_file_replaced_at_the_same_size_and_time_is_seen_without_reading_all_a
     reads, read = [], Files._read
     monkeypatch.setattr(Files, "_read", lambda self, index: reads.append(index) or read(self, index))
     run()
-    assert len(reads) <= 8
+    assert len(reads) <= 40  # a fixed sample, for their sizes and bands
     before = (file := images / "0/02.bmp").stat()
     file.write_bytes(encoded(noisy((9, 9, 9), 0), "BMP"))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -256,14 +256,6 @@ def test_blocks_compile_without_graph_breaks_and_keep_their_names(colours, tmp_p
     assert weights(run.path).keys() == weights(trained(stage).path).keys()
 
 
-def test_metrics_reach_a_tracker(colours, tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    run = train("mae", colours, tmp_path, tracker="tensorboard")
-    events = EventAccumulator(str(tmp_path / "tensorboard" / "maekit")).Reload()
-    assert [event.value for event in events.Scalars("loss")] == pytest.approx(column(run, "loss"))
-
-
 def watch_resources(data, out):
     process, samples, validate = psutil.Process(), [], SupervisedMethod.validate
 

@@ -4,24 +4,36 @@
 # The job requeues itself before its time is up, and is requeued when pre-empted. Each start resumes the run.
 #SBATCH --job-name=maekit
 #SBATCH --nodes=2
-#SBATCH --ntasks-per-node=1
+#SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
-#SBATCH --cpus-per-task=96
+#SBATCH --cpus-per-task=12
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
 
-first_machine=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+export WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_JOB_NUM_NODES))
 
-# Requeueing sends SIGTERM to every process, and the run saves before it exits.
-trap 'scontrol requeue "$SLURM_JOB_ID"; wait' USR1
+# One task for each GPU, with no launcher between: a launcher would cut the time to save down to its own 30 s.
+srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --cpu-bind=none \
+    bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec python "$@"' maekit "$@" &
+run=$!
 
-srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' maekit \
-    --config_file configs/accelerate/many_machines.yaml \
-    --num_machines "$SLURM_JOB_NUM_NODES" \
-    --num_processes "$((SLURM_JOB_NUM_NODES * SLURM_GPUS_ON_NODE))" \
-    --main_process_ip "$first_machine" \
-    "$@" &
-wait $!
+warned=false
+trap 'warned=true; kill -USR1 "$run"' USR1  # srun passes it on, and the run saves and exits
+trap : TERM  # on pre-emption the run gets the signal too, and saves while this waits
+
+status=0
+wait "$run" || status=$?
+while kill -0 "$run" 2>/dev/null; do  # a signal ends `wait` early
+    status=0
+    wait "$run" || status=$?
+done
+if $warned && ((status != 0)); then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -5,6 +5,7 @@ import sys
 from importlib.metadata import version
 
 import maekit
+from maekit.common.lifetime import outliving_launcher
 
 
 def main() -> None:
@@ -21,7 +22,13 @@ def main() -> None:
     command = parser.parse_args(sys.argv[1:2] or ["--help"]).command
     if command not in maekit.COMMANDS:
         sys.exit(f"maekit: unknown command {command!r}. The commands are {', '.join(maekit.COMMANDS)}.")
-    getattr(maekit, command).main(sys.argv[2:])
+    launch(sys.argv.pop(1))
+
+
+def launch(command: str) -> None:
+    """Run a command as this process's program."""
+    with outliving_launcher():
+        getattr(maekit, command).main()
 
 
 if __name__ == "__main__":

@@ -4,11 +4,13 @@ import gc
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from maekit.cli.parser import Parser
 from maekit.common.console import printable
 from maekit.common.errors import MaekitError, require
+from maekit.common.lifetime import end_on_second_interrupt
 from maekit.common.settings import Settings
 
 P = ParamSpec("P")
@@ -44,6 +46,8 @@ class Command(Generic[P, R]):
     def main(self, argv: Sequence[str] | None = None) -> None:
         """Run as a program, in which an error is one line and an exit code."""
         gc.freeze()  # so that no collection, such as those at exit, visits all that was imported
+        if argv is None:  # the process is ours alone
+            end_on_second_interrupt()
         try:
             parser = self.parser()
             flags = parser.from_flags(sys.argv[1:] if argv is None else argv)
@@ -64,5 +68,6 @@ class Command(Generic[P, R]):
         return self.run(parser.build(flags))
 
     def _exit(self, message: str, code: int) -> NoReturn:
-        print(printable(f"maekit {self.name}: {message}"), file=sys.stderr)
+        with suppress(OSError):  # the launcher or the terminal has gone
+            print(printable(f"maekit {self.name}: {message}"), file=sys.stderr)
         raise SystemExit(code)

@@ -21,6 +21,7 @@ from maekit.models.convert.checks import require_same, trial_images
 from maekit.models.folder import CARD, DECODER, PICKLED_WEIGHTS, PREPROCESSOR, read_history, save_model
 from maekit.models.load import load_model, model_folder
 from maekit.report.card import render_card
+from maekit.report.licences import licence_metadata
 from maekit.report.plots import curves
 
 _STALE_FILES = {DECODER, CURVES, PICKLED_WEIGHTS, PREPROCESSOR}  # of a model that is replaced
@@ -40,6 +41,8 @@ class PublishConfig:
     """Replace the model that the repository already holds."""
     license: str | None = None
     """A Hub licence id. By default that of the starting weights, or none."""
+    license_link: str | None = None
+    """The address of a licence that is not on the Hub's list."""
     dry_run: bool = field(default=False, metadata=MAIN)
     """Build and check everything, and upload nothing."""
     out: str | None = None
@@ -54,6 +57,8 @@ class PublishConfig:
         require(
             self.license is None or re.fullmatch(r"[a-z0-9.+_-]+", self.license), "--license takes an id such as mit."
         )
+        link = self.license_link
+        require(link is None or re.fullmatch(r"https?://\S+", link), "--license_link takes a web address.")
 
 
 def run(config: PublishConfig) -> str | None:
@@ -82,6 +87,7 @@ def run(config: PublishConfig) -> str | None:
 
 def _build_upload(config: PublishConfig, folder: Path) -> list[Path]:
     model = load_model(config.model)
+    licence = licence_metadata(config.license, config.license_link, model.spec)
     save_model(model, folder)
     images = trial_images(model.spec, 2)
     with torch.no_grad():
@@ -89,7 +95,7 @@ def _build_upload(config: PublishConfig, folder: Path) -> list[Path]:
     history = read_history(source) if (source := model_folder(config.model)) else []
     if history:
         curves(history).save(folder / CURVES)
-    card = render_card(model, config.repo, config.license or model.spec.license, bool(history))
+    card = render_card(model, config.repo, licence, bool(history))
     (folder / CARD).write_text(card, encoding="utf-8")
     return sorted(folder.iterdir())
 

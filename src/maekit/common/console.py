@@ -3,8 +3,10 @@
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Self, TypeVar
 
@@ -16,7 +18,16 @@ T = TypeVar("T")
 _PLAIN_LINE_SECONDS = 10
 # `accelerate launch` pipes stderr, so under it the terminal can be reached only through stdout.
 _ON_STDOUT = "ACCELERATE_MIXED_PRECISION" in os.environ and sys.stdout.isatty()
-_console = Console(stderr=not _ON_STDOUT, markup=False, highlight=False, emoji=False)
+_QUIET_SECONDS = 5
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A run that has lost its launcher or its terminal must still save."""
+        self.quiet = True
+
+
+_console = _Console(stderr=not _ON_STDOUT, markup=False, highlight=False, emoji=False)
 
 
 def is_first_process() -> bool:
@@ -30,7 +41,20 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     if is_first_process():
-        _console.print(printable(text), soft_wrap=True)
+        with suppress(OSError):  # the terminal has closed
+            _console.print(printable(text), soft_wrap=True)
+
+
+@contextmanager
+def announced(text: str) -> Iterator[None]:
+    """Say what is going on, if it takes more than a moment."""
+    timer = threading.Timer(_QUIET_SECONDS, say, [text])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -3,7 +3,8 @@
 import signal
 from collections.abc import Iterable
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # each makes a run save, and raise `Stopped`
+# Each makes a run save, and raise `Stopped`.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class MaekitError(Exception):

@@ -1,11 +1,19 @@
 """What the loader hands to the trainer, and the trainer to an objective."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
+
+
+class Undecoded(Protocol):
+    """The rows of a batch that were left for the device to decode."""
+
+    data: Tensor
+
+    def __call__(self, images: Tensor) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -20,7 +28,7 @@ class Batch:
     step: int = 0  # the step whose views these are
     first_row: int = 0  # where this microbatch starts in the global batch
     teacher_logits: Tensor | None = None
-    undecoded: Callable[[Tensor], None] | None = None  # fills the rows of `images` that were left for the device
+    undecoded: Undecoded | None = None
 
     def __len__(self) -> int:
         return len(self.images)
@@ -30,6 +38,13 @@ class Batch:
         if self.undecoded:
             self.undecoded(images)
         return replace(self, images=images, targets=targets, undecoded=None)
+
+    def share_memory(self) -> Self:
+        for part in (self.images, self.targets, self.seeds):
+            part.share_memory_()
+        if self.undecoded:
+            self.undecoded.data.share_memory_()
+        return self
 
     def pin_memory(self) -> Self:
         return replace(self, images=self.images.pin_memory(), targets=self.targets.pin_memory())

@@ -109,6 +109,7 @@ class Distill(SupervisedMethod):
 
     def report(self, folder: RunFolder) -> Report:
         if self.cache:
+            self.cache.store_arrived(wait=True)
             say(f"The teacher ran on {self.cache.misses:,} batches, and the cache gave {self.cache.hits:,}.")
         student = self.predictor(self.objective.network)
         shown = self.val or self.samplers[-1].source

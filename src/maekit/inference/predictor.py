@@ -74,7 +74,7 @@ class Predictor:
 
     def shown(self, images: Tensor) -> Tensor:
         """From the model's inputs to (B, 3, H, W) pixels for a picture."""
-        return self.normaliser.undo(images)[:, list(self.model.spec.preprocessing.shown_bands)]
+        return self.normaliser.undo(images)[:, torch.tensor(self.model.spec.preprocessing.shown_bands)]
 
     def logits(self, images: Tensor) -> Tensor:
         """Unless the user chose a low precision, close calls are made again in fp32, so the labels are fp32's."""

@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -76,7 +75,8 @@ def _read_folder(folder: Path, origin: str, image_size: Size | None) -> Model:
     else:
         weights = load_file(folder / WEIGHTS) if safe else read_tensors(folder / PICKLED_WEIGHTS)
         model = read_transformers(folder, config, weights, origin, image_size)
-    stated = (hub.metadata_load(folder / CARD) or {}).get("license") if (folder / CARD).exists() else None
+    card = (hub.metadata_load(folder / CARD) or {}) if (folder / CARD).exists() else {}
+    stated = card.get("license_name") or card.get("license")
     return replace(model, spec=replace(model.spec, license=stated or model.spec.license))
 
 
@@ -101,32 +101,48 @@ def _download(name: str, image_size: Size | None) -> Model:
     is_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository) and not repository.endswith(_FILE_ENDINGS)
     require(is_id and not Path(repository).parent.exists(), f"The model {name} does not exist. Check the path.")
 
-    def fetch(file: str) -> Path | None:
-        with suppress(hub.errors.RemoteEntryNotFoundError):
-            return Path(hub.hf_hub_download(repository, file))
-        return None
-
-    def fetch_optional(file: str) -> Path | None:
-        with suppress(hub.errors.LocalEntryNotFoundError):  # offline, and it was not there when last asked
-            return fetch(file)
-        return None
-
     try:
-        config = Path(hub.hf_hub_download(repository, CONFIG))
-        stored = json.loads(config.read_text(encoding="utf-8"))
-        if not fetch_optional(WEIGHTS):
-            fetch(PICKLED_WEIGHTS)
-        if stored.get("maekit", {}).get("pretraining"):
-            fetch_optional(DECODER)
-        if "architecture" not in stored:
-            fetch_optional(PREPROCESSOR)
-        fetch_optional(CARD)
-    except (OSError, hub.errors.HfHubHTTPError, hub.errors.EntryNotFoundError) as error:
+        folder = _fetch_at_one_commit(repository)
+    except hub.errors.GatedRepoError:
+        raise MaekitError(
+            f"{repository} is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except MaekitError:
+        raise
+    except Exception as error:  # the client passes on whatever its HTTP library raises
         raise MaekitError(
             f"{name} is neither a path that exists nor a Hub model in reach: {first_line(error)}"
         ) from None
-    model = _read_folder(config.parent, name, image_size)
+    model = _read_folder(folder, name, image_size)
     return replace(model, spec=replace(model.spec, base_model=repository))
+
+
+def _fetch_at_one_commit(repository: str) -> Path:
+    """Returns the folder in the Hub's cache. A file is left out only if the Hub has said that there is none."""
+    config = Path(hub.hf_hub_download(repository, CONFIG))
+    commit = config.parent.name
+
+    def fetch(file: str) -> bool:
+        if hub.try_to_load_from_cache(repository, file, revision=commit) is hub._CACHED_NO_EXIST:
+            return False
+        try:
+            return bool(hub.hf_hub_download(repository, file, revision=commit))
+        except hub.errors.RemoteEntryNotFoundError:
+            return False
+        except hub.errors.GatedRepoError:
+            raise
+        except Exception as error:
+            raise MaekitError(f"Could not fetch {file} of {repository}: {first_line(error)} Try again.") from None
+
+    stored = json.loads(config.read_text(encoding="utf-8"))
+    if not fetch(WEIGHTS):
+        fetch(PICKLED_WEIGHTS)
+    if stored.get("maekit", {}).get("pretraining"):
+        fetch(DECODER)
+    if "architecture" not in stored:
+        fetch(PREPROCESSOR)
+    fetch(CARD)
+    return config.parent
 
 
 def _with_tag(architecture: str) -> str:

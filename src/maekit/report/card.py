@@ -11,14 +11,22 @@ from maekit.inference.metrics import MEASURES
 from maekit.models.spec import Model
 
 _CLASSES_LISTED = 100
+_MARKUP = re.compile(
+    r"""[\\`*\[\]|~$#@{}]
+    | (?<![^\W_])_ | _(?![^\W_])  # emphasis, which an underscore inside a word is not
+    | &(?=\#?\w+;) | :(?=\S) | (?<=www)\.  # entities, links and emoji
+    | ^[-+=] | (?<=\d)[.)](?=\s|$)  # lists""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def as_markdown_text(value: object) -> str:
-    """Whatever Markdown or HTML could act on becomes a character reference."""
-    return re.sub(r"[^\w ,'-]|_", lambda match: f"&#{ord(match[0])};", str(value))
+    """Ordinary names stay as they are. Markdown is escaped, and HTML and line breaks become character references."""
+    escaped = _MARKUP.sub(r"\\\g<0>", str(value))
+    return re.sub(r"[<>]|[^\S ]|^ |[\x00-\x1f]", lambda match: f"&#{ord(match[0])};", escaped)
 
 
-def render_card(model: Model, repository: str, license_name: str | None, has_curves: bool) -> str:
+def render_card(model: Model, repository: str, licence: dict[str, str], has_curves: bool) -> str:
     spec = model.spec
     last = spec.lineage[-1] if spec.lineage else {}
     results = {MEASURES[name]: round(value, 2) for name, value in last.get("results", {}).items() if name in MEASURES}
@@ -27,7 +35,7 @@ def render_card(model: Model, repository: str, license_name: str | None, has_cur
         "library_name": "timm",
         "pipeline_tag": task,
         "tags": ["maekit", "timm", "transformers", *dict.fromkeys(entry["stage"] for entry in spec.lineage)],
-        "license": license_name,
+        **licence,
         "base_model": spec.base_model if spec.base_model != repository else None,
     }
     if results:
@@ -53,6 +61,6 @@ def render_card(model: Model, repository: str, license_name: str | None, has_cur
         results=results,
         stages={name: summary for name, (_, summary) in COMMANDS.items()},
         classes_listed=_CLASSES_LISTED,
-        license=license_name,
+        license=licence.get("license_name", licence["license"]),
         has_curves=has_curves,
     )

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ T = TypeVar("T")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _CORES_PER_CPU_WORKER = 8
 _MAX_WORKERS = 16
+_DEVICE_FILES = Path("/dev")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +44,13 @@ class Runtime:
     def __init__(self, config: DeviceConfig) -> None:
         cpu_asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
         self.on_gpu = torch.cuda.is_available() and not cpu_asked
+        self.local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if not cpu_asked:
+            _require_usable_gpus(self.local_processes)
         processes = join_processes(self.on_gpu)
         self.device: torch.device = processes.device if self.on_gpu else torch.device("cpu")
         self.rank: int = processes.process_index
         self.world_size: int = processes.num_processes
-        self.local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self.precision = _precision(config.precision, self.on_gpu)
         self.precision_is_auto = config.precision == "auto"
 
@@ -71,8 +75,9 @@ class Runtime:
     def choose_kernels(self, model: nn.Module, *, training: bool) -> None:
         """On a CPU, the fused attention's backward pass is slower than plain matrix products."""
         attention: list[Any] = [module for module in model.modules() if hasattr(module, "fused_attn")]
-        for module in attention:
-            module.fused_attn = self.on_gpu or not training
+        if not self.on_gpu:
+            for module in attention:
+                module.fused_attn = not training
         if not attention:  # convolutions are quicker channels-last
             model.to(memory_format=torch.channels_last)
 
@@ -108,6 +113,30 @@ def single_process(config: DeviceConfig, command: str) -> Runtime:
     runtime = Runtime(config)
     require(runtime.world_size == 1, f"`maekit {command}` runs as one process. Start it without a launcher.")
     return runtime
+
+
+def _require_usable_gpus(local_processes: int) -> None:
+    if torch.cuda.is_available():
+        count = torch.cuda.device_count()
+        require(
+            local_processes <= count,
+            f"This machine has {count} GPU(s) for {local_processes} processes. Lower --num_processes.",
+        )
+        return
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
+    require(
+        hidden or not any(map(_can_open, _DEVICE_FILES.glob("nvidia[0-9]*"))),
+        f"This machine has an NVIDIA GPU that torch cannot use. This torch is built for {built_for}: install one that "
+        'suits the driver, which `nvidia-smi` names. To use the CPU, set CUDA_VISIBLE_DEVICES="".',
+    )
+
+
+def _can_open(device_file: Path) -> bool:
+    """A scheduler leaves the GPUs of other jobs in sight, but closed."""
+    with suppress(OSError), device_file.open("rb"):
+        return True
+    return False
 
 
 def _precision(asked: str, on_gpu: bool) -> str:

@@ -44,3 +44,14 @@ def keeping_freed_memory() -> Iterator[None]:
         for parameter, value in _USUAL_MALLOC.items():
             libc.mallopt(parameter, value)
         libc.malloc_trim(0)
+
+
+@contextmanager
+def tf32_products() -> Iterator[None]:
+    """Let a GPU's tensor cores multiply fp32 matrices, as they already do its convolutions."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before

@@ -68,4 +68,4 @@ class Checkpoints:
                 "run the same command again."
             ) from None
         for old in self.files()[: -self.keep]:
-            old.unlink()
+            old.unlink(missing_ok=True)

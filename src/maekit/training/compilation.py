@@ -4,14 +4,17 @@ import shutil
 import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
+from timm.layers import DropPath
 from torch import nn
 
 from maekit.common.errors import require
+from maekit.objectives.drop_path import SkippingBlock, TensorDropPath
 from maekit.runtime.devices import Runtime
 
-_MAX_GRAPHS = 1024  # one for each drop rate, image size and size of microbatch
+_MAX_GRAPHS = 1024  # one for each kind of block, image size and size of microbatch
 # Images times parameters, past which a process works long enough to repay compilation.
 _WORTH_COMPILING = {"cpu": 2e11, "cuda": 2e13}
 
@@ -28,10 +31,21 @@ def transformer_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def compile_blocks(model: nn.Module, runtime: Runtime, cuda_graphs: bool = False) -> None:
-    limits = torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS, accumulated_recompile_limit=_MAX_GRAPHS)
-    runtime.exit_stack.enter_context(limits)
+    settings = torch._dynamo.config.patch(
+        recompile_limit=_MAX_GRAPHS,
+        accumulated_recompile_limit=_MAX_GRAPHS,
+        optimize_ddp=False,  # gradients already cross between blocks, so it would only split each graph
+    )
+    runtime.exit_stack.enter_context(settings)
+    options: dict[str, Any] = {"dynamic": False, "mode": "reduce-overhead" if cuda_graphs else None}
     for block in transformer_blocks(model):
-        block.compile(dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+        if isinstance(block, SkippingBlock):
+            block.add_paths = torch.compile(block.add_paths, **options)  # type: ignore[method-assign]
+            continue
+        for name, child in block.named_children():
+            if isinstance(child, DropPath):
+                setattr(block, name, TensorDropPath(child.drop_prob, runtime.device))
+        block.compile(**options)
 
 
 def _can_compile(runtime: Runtime) -> bool:

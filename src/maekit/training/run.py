@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from maekit.common.console import say
+from maekit.common.console import announced, say
 from maekit.common.errors import require
 from maekit.common.files import write_text
 from maekit.common.settings import Settings
@@ -32,23 +32,26 @@ def run_method(stage: str, method: Method, folder: RunFolder, given: Settings) -
     with ExitStack() as stack, explained_failures("Lower --device_batch_size, or add --activation_checkpointing."):
         runtime.on_first(lambda: stack.enter_context(folder.locked()))
         defaults = deciding_settings(type(config)())
-        if runtime.on_first(lambda: folder.claim(run_identity(stage, method), defaults, settings_yaml(config))):
+        with announced("Taking the checksums of the data and the weights."):
+            done = runtime.on_first(lambda: folder.claim(run_identity(stage, method), defaults, settings_yaml(config)))
+        if done:
             say(f"{folder.path} has already finished. Its model is in {folder.model}.")
             return folder
 
-        trainer = Trainer(stage, method, folder)
+        with announced("Measuring the model on its device."):
+            trainer = Trainer(stage, method, folder)
         for notice in notices(trainer, given):
             say(notice)
         summary = summarise(trainer)
         for name, text in summary.items():
             say(f"{name:10} {text}")
-        with tracking(config.tracker, folder.path, deciding_settings(config)) as track:
+        with tracking(config.tracker if runtime.rank == 0 else None, folder.path, deciding_settings(config)) as track:
             trainer.train(track)
 
         trainer.unreadable.summarise()
         if trainer.state.best:
             say(f"Keeping the weights of step {trainer.state.best['step']}, which validated best.")
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), announced("Making the report."):
             report = method.report(folder)
         runtime.on_first(lambda: _save_results(trainer, summary, report))
     say(f"Model: {folder.model}  Report: {folder.report}")

@@ -1,5 +1,6 @@
 """The run folder: who may write to it, and its record of metrics."""
 
+import errno
 import fcntl
 import json
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from maekit.common.console import say
 from maekit.common.errors import MaekitError, require, require_known_version
 from maekit.common.files import remove_partials, write_json, write_text
 from maekit.common.outputs import RUN_FILES, RUN_RECORD, is_run_folder
@@ -84,6 +86,10 @@ class RunFolder:
                 raise MaekitError(
                     f"Another run is writing to {self.path}. Wait for it, or choose a new --out."
                 ) from None
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+                say(f"The file system of {self.path} has no locks, so nothing stops a second run from writing there.")
             yield
 
     def claim(self, identity: dict[str, Any], defaults: dict[str, Any], settings_yaml: str) -> bool:

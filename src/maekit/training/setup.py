@@ -14,6 +14,7 @@ from maekit.data.loading.loader import TrainLoader
 from maekit.objectives.drop_path import skip_dropped_paths
 from maekit.objectives.objective import Objective
 from maekit.runtime.devices import Runtime
+from maekit.runtime.host import tf32_products
 from maekit.training.compilation import should_compile, transformer_blocks
 from maekit.training.method import Method
 from maekit.training.microbatches import largest_microbatch, split_batch
@@ -42,7 +43,7 @@ def make_loader(method: Method, steps: int) -> TrainLoader:
         (steps * phase // (len(heights) + 1), _whole_patches(method.objective, height))
         for phase, height in enumerate(heights, 1)
     ]
-    nvjpeg = method.runtime.on_gpu and config.gpu.nvjpeg and spec.preprocessing.is_8_bit_rgb
+    nvjpeg = method.runtime.on_gpu and config.gpu.nvjpeg and spec.preprocessing.is_8_bit_rgb and not config.crop.turn
     if nvjpeg:
         require_device_decoder()
     return TrainLoader(
@@ -61,6 +62,8 @@ def place_on_device(method: Method, schedule: Schedule) -> Placement:
     config, runtime = method.config, method.runtime
     objective = method.objective.to(runtime.device).train()
     runtime.choose_kernels(objective, training=True)
+    if runtime.on_gpu:
+        runtime.exit_stack.enter_context(tf32_products())
     if config.activation_checkpointing:
         _recompute_activations(objective)
     limit = config.device_batch_size or largest_microbatch(objective, runtime)

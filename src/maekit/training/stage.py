@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 from maekit.cli.command import Command
 from maekit.cli.parser import Parser
 from maekit.cli.recipes import combine, find_recipe, read_recipe, recipe_names, without_model_size
-from maekit.common.console import say
+from maekit.common.console import announced, say
 from maekit.common.settings import Settings
 from maekit.runtime.devices import Runtime
 from maekit.training.inputs import Inputs
@@ -29,12 +29,15 @@ class Stage(Command[P, RunFolder]):
         return Parser(self.name, self.config_type, f"Recipes: {', '.join(recipe_names(self.name))}.")
 
     def execute(self, parser: Parser, flags: Settings) -> RunFolder:
-        config, given, inputs = self._resolve(parser, flags)
+        with announced("Reading the data."):
+            config, given, inputs = self._resolve(parser, flags)
         given = {name: value for name, value in given.items() if name not in parser.implied}
         folder = RunFolder(Path(config.out or f"runs/{self.name}").expanduser())
         inputs.sources.as_version_1 = folder.format_version == 1
         with Runtime(config) as runtime:
-            return self.run(self.name, self.method_type(config, inputs, runtime), folder, given)
+            with announced("Checking the data, and loading the model."):
+                method = self.method_type(config, inputs, runtime)
+            return self.run(self.name, method, folder, given)
 
     def configure(self, keywords: Mapping[str, Any]) -> Any:
         """The config that a call with these keywords would train with."""

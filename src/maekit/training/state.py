@@ -47,12 +47,19 @@ class TrainState:
         applied = grad_norm.isfinite()
         self.skipped_in_a_row = (self.skipped_in_a_row + 1) * ~applied
         if self._statistics_before is not None:  # batch norms forget a skipped step too
-            kept = torch.where(applied, parameters_to_vector(self._norm_statistics), self._statistics_before)
-            torch._foreach_copy_(self._norm_statistics, kept.split([len(buffer) for buffer in self._norm_statistics]))
+            statistics = parameters_to_vector(self._norm_statistics)
+            self._set_statistics(torch.where(applied, statistics, self._statistics_before))
         self.step += 1
         if self.ema:
             self.ema.update(self.objective.network, self.step)
         return grad_norm
+
+    def abandon_step(self) -> None:
+        if self._statistics_before is not None:
+            self._set_statistics(self._statistics_before)
+
+    def _set_statistics(self, values: Tensor) -> None:
+        torch._foreach_copy_(self._norm_statistics, values.split([len(buffer) for buffer in self._norm_statistics]))
 
     def keep_if_best(self, score: tuple[float, ...]) -> None:
         if all(map(math.isfinite, score)) and (self.best is None or score > self.best["merit"]):

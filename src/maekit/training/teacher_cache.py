@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import deque
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -47,10 +48,12 @@ class OutputCache:
         self.top_k = min(top_k, class_count)
         self._width = 2 * self.top_k + 2  # 32-bit words: class ids, their logits, the others' logit, a checksum
         self.hits = self.misses = 0
+        self._arriving: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()  # offset, words, their arrival
         file.parent.mkdir(parents=True, exist_ok=True)
         file.touch()
 
     def read(self, batch: Batch) -> Tensor | None:
+        self.store_arrived()
         size = len(batch) * self._width * 4
         with self.file.open("rb") as file:
             stored = os.pread(file.fileno(), size, self._offset(batch)).ljust(size, b"\0")
@@ -59,7 +62,9 @@ class OutputCache:
             self.misses += 1
             return None
         self.hits += 1
-        return self._expand(records, batch.images.device)
+        return self._expand(
+            torch.from_numpy(records.view(np.int32)[:, :-1].copy()).to(batch.images.device, non_blocking=True)
+        )
 
     def write(self, batch: Batch, logits: Tensor) -> Tensor:
         """Returns what a later `read` will, so a run is the same whether it fills the cache or finds it full."""
@@ -69,11 +74,25 @@ class OutputCache:
             others = logits.scatter(1, ids, -math.inf).logsumexp(1, keepdim=True) - math.log(
                 self.class_count - self.top_k
             )
-        words = torch.cat([ids.int(), torch.cat([values, others], dim=1).view(torch.int32)], dim=1).cpu().numpy()
-        records = np.column_stack([words.view(np.uint32), self._checksums(words.view(np.uint32))])
-        with self.file.open("r+b") as file:
-            os.pwrite(file.fileno(), records.tobytes(), self._offset(batch))
-        return self._expand(records, logits.device)
+        words = torch.cat([ids.int(), torch.cat([values, others], dim=1).view(torch.int32)], dim=1)
+        on_host = words.to("cpu", non_blocking=True)
+        arrival = torch.cuda.current_stream().record_event() if words.is_cuda else None
+        self._arriving.append((self._offset(batch), on_host, arrival))
+        self.store_arrived()
+        return self._expand(words)
+
+    def store_arrived(self, wait: bool = False) -> None:
+        """Write the records that have come from the device, so that no step waits for them."""
+        while self._arriving:
+            offset, on_host, arrival = self._arriving[0]
+            if arrival and wait:
+                arrival.synchronize()
+            if arrival and not arrival.query():
+                return
+            words = on_host.numpy().view(np.uint32)
+            with self.file.open("r+b") as file:
+                os.pwrite(file.fileno(), np.column_stack([words, self._checksums(words)]).tobytes(), offset)
+            self._arriving.popleft()
 
     def _offset(self, batch: Batch) -> int:
         return (batch.step * self.batch_size + batch.first_row) * self._width * 4
@@ -82,9 +101,8 @@ class OutputCache:
         weights = 2 * np.arange(words.shape[1], dtype=np.uint32) + 1
         return (words * weights).sum(axis=1, dtype=np.uint32) ^ _CHECK_SALT
 
-    def _expand(self, records: np.ndarray, device: torch.device) -> Tensor:
-        words = torch.from_numpy(records.view(np.int32).copy()).to(device, non_blocking=True)
-        ids, logits = words[:, : self.top_k].long(), words[:, self.top_k : -1].view(torch.float32)
+    def _expand(self, words: Tensor) -> Tensor:
+        ids, logits = words[:, : self.top_k].long(), words[:, self.top_k :].view(torch.float32)
         return logits[:, -1:].expand(-1, self.class_count).scatter(1, ids, logits[:, :-1])
 
 

@@ -5,14 +5,14 @@ import math
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import broadcast
 
-from maekit.common.console import Bar, say
+from maekit.common.console import Bar, announced, say
 from maekit.common.errors import MaekitError, Stopped, require
 from maekit.data.batch import Batch
 from maekit.data.images.unreadable import Unreadable
@@ -61,16 +61,21 @@ class Trainer:
         """Train to the end, and leave the weights to keep in the objective's network."""
         config, runtime, state = self.config, self.runtime, self.state
         self.track = track
-        self.meter = Meter(self.schedule.batch_size, self._resume())
+        with announced("Checking and reading the newest checkpoint."):
+            self.meter = Meter(self.schedule.batch_size, self._resume())
+        self._saved_step = state.step
         steps = range(state.step, self.schedule.steps)
         with (
             SaveSignals(runtime, config.save_minutes * 60) as signals,
             closing(self.loader.load(steps, self.placement.microbatches, runtime.workers, runtime.on_gpu)) as batches,
             Bar(self.stage, steps.stop, steps.start) as self._bar,
         ):
-            for _ in steps:
-                self.train_step(batches)
+            for step in steps:
+                with self._announced_if_slow(step, steps.start):
+                    self.train_step(batches)
                 stop_signal, save_is_due = signals.poll()
+                if stop_signal:
+                    say(f"Saving step {state.step} before stopping (process {os.getpid()}). Ctrl-C again ends it now.")
                 if stop_signal or save_is_due or self._is_due(config.save_every):
                     self._save()
                 if stop_signal:
@@ -87,7 +92,7 @@ class Trainer:
         self._begin_step()
         for rows in self.placement.microbatches:
             with meter.waiting_for_data():
-                batch = next(batches)  # decoded and cropped, from 0 to 255
+                batch = self._next(batches)  # decoded and cropped, from 0 to 255
             self._newly_unreadable |= batch.unreadable
             batch = to_device(batch, runtime.device, self.placement.copy_stream)
             batch = self.method.prepare(batch, state)  # augmented and normalised
@@ -108,6 +113,23 @@ class Trainer:
         validate = self.method.val is not None and self._is_due(self.validate_every)
         if validate or self._is_due(self.log_every):
             self._log(lr, validate)
+
+    def _next(self, batches: Iterator[Batch]) -> Batch:
+        try:
+            return next(batches)
+        except (MaekitError, OSError):
+            if self.state.step > self._saved_step:  # every process holds the whole state, so the one that fails saves
+                self.state.abandon_step()
+                self._write_checkpoint()
+            self.checkpoints.wait()
+            raise
+
+    def _announced_if_slow(self, step: int, first_step: int) -> AbstractContextManager[None]:
+        """The first step at each image size is the slow one."""
+        if step != first_step and all(step != end for end, _ in self.loader.early_sizes):
+            return nullcontext()
+        work = "compiling the model, which can take minutes" if self.placement.compiled else "computing them"
+        return announced(f"Step {step + 1} is loading its images and {work}.")
 
     def _begin_step(self) -> None:
         # Only drop path and dropout use torch's generator. Seeding it anew each step leaves no state to save.
@@ -168,8 +190,13 @@ class Trainer:
 
     def _save(self) -> None:
         self._stop_if_diverged()
+        self._saved_step = self.state.step
+        if self.runtime.rank == 0:
+            self._write_checkpoint()
+
+    def _write_checkpoint(self) -> None:
         # Weights that give no finite gradient must not push good checkpoints out.
-        if self.runtime.rank == 0 and not self._may_be_diverging():
+        if not self._may_be_diverging():
             spec = self.state.objective.spec  # so that a checkpoint opens as a model
             described = {"model": json.dumps(spec.to_json()), VERSION_KEY: spec.format_version}
             self.checkpoints.save(

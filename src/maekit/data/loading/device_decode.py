@@ -1,19 +1,18 @@
 """Leaving plain JPEGs for the device, which decodes a whole batch in one call: nvJPEG on CUDA."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from maekit.common.errors import MaekitError, abridged, first_line
 from maekit.data.images.decode import Picture
 from maekit.data.images.pillow import open_image
+from maekit.data.loading.device_crop import crop_into
 from maekit.data.loading.views import Crop
 
-_MAX_PIXELS = 2 * 10**6  # past this, a worker's reduced-scale decode is the cheaper one
+_MAX_SIDE = 1600  # past this, a worker's reduced-scale decode is the cheaper one
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ def require_device_decoder() -> None:
 
 def suits_device(picture: Picture) -> bool:
     """Raises `UnreadableImage` for damaged headers, which on the device would stop the run."""
-    return picture.is_plain_jpeg and math.prod(open_image(picture.data).size) <= _MAX_PIXELS
+    return picture.is_plain_jpeg and max(open_image(picture.data).size) <= _MAX_SIDE
 
 
 class UndecodedRows:
@@ -43,13 +42,9 @@ class UndecodedRows:
 
     def __call__(self, images: Tensor) -> None:
         """Fill these rows of (B, 3, H, W) uint8 images."""
-        for pixels, views in zip(self._decoded(images.device), self.crops, strict=True):
-            for view in views:
-                top, left, bottom, right = view.crop.box
-                part = pixels[None, :, top:bottom, left:right].float()
-                size = images.shape[:1:-1] if view.crop.turns % 2 else images.shape[2:]
-                part = F.interpolate(part, size, mode="bicubic", antialias=True).round_().clamp_(0, 255)
-                images[view.row] = (part[0].flip(2) if view.crop.mirrored else part[0]).rot90(view.crop.turns, (1, 2))
+        decoded = self._decoded(images.device)
+        views = [(index, view) for index, views in enumerate(self.crops) for view in views]
+        crop_into(images, decoded, [(view.row, index, view.crop) for index, view in views])
 
     def _decoded(self, device: torch.device) -> Sequence[Tensor]:
         from torchcodec.decoders import decode_jpeg

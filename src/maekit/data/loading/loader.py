@@ -1,5 +1,6 @@
 """Whole batches of pixels from 0 to 255. A training batch is a function of (seed, step)."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,7 +45,9 @@ class TrainLoader:
 
     def load(self, steps: range, microbatches: Sequence[slice], workers: int, pin: bool = False) -> Batches:
         """For each step, one batch per slice of the global batch's rows."""
-        return build_in_workers(self.build, ((step, rows) for step in steps for rows in microbatches), workers, pin)
+        keys = ((step, rows) for step in steps for rows in microbatches)
+        largest = max(rows.stop - rows.start for rows in microbatches)
+        return build_in_workers(self.build, keys, largest * _image_bytes(self.preprocessing), workers, pin)
 
     def build(self, key: tuple[int, slice]) -> Batch:
         step, rows = key
@@ -133,7 +136,8 @@ class OrderedLoader:
 
     def load(self, starts: range, workers: int, pin: bool = False) -> Batches:
         keys = (range(start, min(start + self.batch_size, self.source.count)) for start in starts)
-        return build_in_workers(self.build, keys, min(workers, len(starts) - 1) if starts else 0, pin)
+        batch_bytes = self.batch_size * _image_bytes(self.preprocessing)
+        return build_in_workers(self.build, keys, batch_bytes, min(workers, len(starts) - 1) if starts else 0, pin)
 
     def build(self, positions: Sequence[int]) -> Batch:
         """A sample's seed is its position."""
@@ -153,6 +157,10 @@ class OrderedLoader:
             if upcoming.cache_share <= 0.25:
                 upcoming.prefetch()
         return self.source.open_shard(shard)
+
+
+def _image_bytes(preprocessing: Preprocessing) -> int:
+    return math.prod(preprocessing.size) * preprocessing.channels * (4 if preprocessing.value_range else 1)
 
 
 class _BatchBuilder:

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit, urlunsplit
 
+from maekit.common.console import say
 from maekit.common.errors import MaekitError
 
 T = TypeVar("T")
 _ATTEMPTS = 7
 _FIRST_PAUSE_SECONDS = 0.25
+_RATE_LIMIT_PAUSES = (30, 60, 120, 120)  # seconds; the Hub counts requests over five minutes
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 SCHEMES = ("http", "https", "s3", "gs", "hf")
 
@@ -88,15 +90,22 @@ class Location:
     def attempt(self, action: Callable[[Any, str], T]) -> T:
         """Call `action(file system, path)`, again with growing pauses while the failure may pass."""
         files, path = self._file_system()
-        for attempt in range(_ATTEMPTS):
-            if attempt:
-                time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
+        pauses = iter(_FIRST_PAUSE_SECONDS * 2**number for number in range(_ATTEMPTS - 1))
+        rate_limit_pauses = iter(_RATE_LIMIT_PAUSES)
+        tries = 0
+        while True:
+            tries += 1
             try:
                 return action(files, path)
             except Exception as error:  # each file system has its own; their text may quote a signed URL
                 cause = error.__cause__ if isinstance(error, FileNotFoundError) and self._is_http() else None
                 reason = self._reason_to_retry(cause or error)
-        raise MaekitError(f"Could not fetch {self} in {_ATTEMPTS} tries: {reason}. Check the server and run again.")
+            pause = next(pauses, None)
+            if pause is None and reason == "HTTP 429" and (pause := next(rate_limit_pauses, None)):
+                say(f"The server of {self} limits our requests. Waiting for it.")
+            if pause is None:
+                raise MaekitError(f"Could not fetch {self} in {tries} tries: {reason}. Check the server and run again.")
+            time.sleep(pause)
 
     def _reason_to_retry(self, error: BaseException) -> str:
         """Raises if trying again cannot help."""

@@ -1,9 +1,10 @@
 """One tar as a shard, whether it is local, compressed or remote."""
 
 import os
+import weakref
 import zlib
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,6 +21,7 @@ from maekit.data.sources.options import SourceOptions
 from maekit.data.sources.source import Contents, Shard
 
 _SCAN_VERSION = 2  # part of the key of cached indexes
+_FILES_KEPT_OPEN = 64
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,18 @@ class Packed:
 
 def index_name(tar_name: str) -> str:
     return f"index/{tar_name.removesuffix('.tar')}.json"
+
+
+class _OpenFile:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+
+@lru_cache(_FILES_KEPT_OPEN)
+def _kept_open(path: str, _version: object) -> _OpenFile:
+    """On a cluster's file system, each opening is a trip to a server."""
+    return _OpenFile(os.open(path, os.O_RDONLY))
 
 
 class TarShard(Shard):
@@ -70,9 +84,10 @@ class TarShard(Shard):
                     raise cut_or_damaged(str(self.location))
         elif int(version) > packed_at:
             verified = cache_folder("verified") / digest(self.location.address, self.status, self.packed.crc)
-            if not verified.exists() and file_crc(Path(self.location.address)) != self.packed.crc:
-                raise self._changed()
-            verified.touch()
+            with FileLock(cache_folder("locks") / verified.name):  # one process reads it, and the others wait
+                if not verified.exists() and file_crc(Path(self.location.address)) != self.packed.crc:
+                    raise self._changed()
+                verified.touch()
 
     def open(self) -> Contents:
         index = self._packed_index() or self.scanned_index()
@@ -85,11 +100,9 @@ class TarShard(Shard):
 
         def read(sample: int) -> bytes:
             check_bytes(size := int(sizes[sample]))
-            descriptor = self._open_descriptor()  # opened for each read, so no file stays open or escapes eviction
-            try:
-                data = os.pread(descriptor, size, offsets[sample])
-            finally:
-                os.close(descriptor)
+            # A copy in the cache is opened for each read, so that it cannot escape eviction.
+            file = _OpenFile(self._open_descriptor()) if self.cached else _kept_open(self.location.address, self.status)
+            data = os.pread(file.descriptor, size, offsets[sample])
             if len(data) < size:
                 raise cut_or_damaged(str(self.location))
             return data

@@ -77,6 +77,10 @@ def _load(name: str, read: Callable[[Any], Any]) -> Any:
     try:
         return read(datasets)
     except Exception as error:  # the library has no common base for its failures
+        if "gated" in str(error):
+            raise MaekitError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
+        if subsets := re.search(r"available configs: \[(.*)\]", str(error)):
+            raise MaekitError(f"{name} has the subsets {subsets[1]}. Name one, as {name}/SUBSET.") from None
         problem = "cannot be read" if Path(name).exists() else "is neither a path that exists nor a Hub data set"
         raise MaekitError(f"{name} {problem}: {first_line(error.__cause__ or error)}") from None
 

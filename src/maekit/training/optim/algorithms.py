@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
-_STACKED_ELEMENTS = 2**22
+_STACKED_ELEMENTS = 2**22  # on a CPU
 
 
 class Skippable(Optimizer):
@@ -26,11 +26,20 @@ class Skippable(Optimizer):
 class Muon(Skippable):
     """Orthogonalised momentum (Jordan et al., 2024), scaled to the size of AdamW's updates (Liu et al., 2025).
 
-    Matrices of one shape are orthogonalised together, which is much quicker for small ones.
+    Matrices of one shape are orthogonalised together, which is much quicker for small ones. Each process does
+    a share of them, and all keep the whole momentum.
     """
 
-    def __init__(self, groups: Iterable[dict[str, Any]], dtype: torch.dtype, momentum: float = 0.95) -> None:
+    def __init__(
+        self,
+        groups: Iterable[dict[str, Any]],
+        dtype: torch.dtype,
+        momentum: float = 0.95,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
         super().__init__(groups, {"lr": 0.0})
+        self.rank, self.world_size = rank, world_size
         self.dtype, self.beta = dtype, momentum
 
     @torch.no_grad()
@@ -41,7 +50,8 @@ class Muon(Skippable):
             for parameter in group["params"]:
                 by_shape[parameter.shape].append((parameter, group))
         for shape, members in by_shape.items():
-            together = max(1, _STACKED_ELEMENTS // shape.numel())
+            fitting_cache = max(1, _STACKED_ELEMENTS // shape.numel()) * self.world_size
+            together = fitting_cache if finite.is_cpu else len(members)
             for start in range(0, len(members), together):
                 self._update(members[start : start + together], finite)
 
@@ -50,10 +60,20 @@ class Muon(Skippable):
         momenta = [self.momentum(parameter) for parameter, _ in members]
         averaged = torch.stack(momenta).lerp_(gradients, finite * (1 - self.beta))
         torch._foreach_copy_(momenta, averaged.unbind())
-        updates = orthogonalise(gradients.lerp_(averaged, self.beta).to(self.dtype))
+        updates = self._orthogonalise(gradients.lerp_(averaged, self.beta).to(self.dtype))
         updates = gradients.copy_(updates).mul_(finite * 0.2 * max(updates.shape[1:]) ** 0.5)
         for (parameter, group), update in zip(members, updates, strict=True):
             parameter.sub_(update.addcmul_(parameter, finite, value=group["weight_decay"]), alpha=group["lr"])
+
+    def _orthogonalise(self, matrices: Tensor) -> Tensor:
+        if self.world_size == 1:
+            return orthogonalise(matrices)
+        own = slice(self.rank, None, self.world_size)
+        updates = torch.zeros_like(matrices)
+        if self.rank < len(matrices):
+            updates[own] = orthogonalise(matrices[own])
+        torch.distributed.all_reduce(updates)
+        return updates
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

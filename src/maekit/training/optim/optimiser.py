@@ -70,7 +70,9 @@ def _algorithms(objective: Objective, config: OptimConfig, runtime: Runtime) -> 
     for_muon, for_adamw = _partition(groups, matrices)
     adamw = AdamW(for_adamw, betas=config.betas, fused=True)
     dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
-    return [adamw, Muon(for_muon, dtype, config.muon_momentum)] if for_muon else [adamw]
+    if not for_muon:
+        return [adamw]
+    return [adamw, Muon(for_muon, dtype, config.muon_momentum, runtime.rank, runtime.world_size)]
 
 
 def _parameter_groups(objective: Objective, config: OptimConfig) -> Groups:
