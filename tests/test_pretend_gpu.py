@@ -114,7 +114,9 @@ def random_crops(count):
     return pictures, [(count - 1 - index, index, Crop(box, index % 3 == 0)) for index, box in enumerate(boxes)]
 
 
-@pytest.mark.parametrize("layout", [torch.clone, torch.Tensor.contiguous])
+@pytest.mark.parametrize(
+    "layout", [torch.clone, torch.Tensor.contiguous, lambda p: p.contiguous() if p.numel() % 2 else p]
+)
 def test_batched_crops_are_pillows(layout):
     pictures, crops = random_crops(140)
     images = torch.zeros(140, 3, 16, 24, dtype=torch.uint8)

@@ -14,13 +14,15 @@ _TOGETHER = 128  # crops of about one size, padded to the largest
 def crop_into(images: Tensor, pictures: Sequence[Tensor], crops: Sequence[tuple[int, int, Crop]]) -> None:
     """Fill rows of (B, 3, H, W) uint8 images. Each crop comes with its row, and the index of its (3, h, w) picture."""
     starts = np.cumsum([0, *(picture.numel() for picture in pictures)])
-    padding = pictures[0].new_zeros(max(picture.shape[2] for picture in pictures))
-    # Decoders lay pixels out channels-last or channels-first. Strides describe both, so neither is rearranged.
-    in_memory_order = [picture.as_strided([picture.numel()], [1]) for picture in pictures]
-    pixels = torch.cat([*in_memory_order, padding, padding, padding])
+    padding = pictures[0].new_zeros(3 * max(picture.shape[2] for picture in pictures))
+    channels_last = pictures[0].stride(0) == 1  # decoders differ, and following theirs spares a copy of each picture
+    laid_out = [picture.permute(1, 2, 0) if channels_last else picture for picture in pictures]
+    pixels = torch.cat([*(picture.flatten() for picture in laid_out), padding])
+    shapes = (picture.shape[1:] for picture in pictures)
+    strides = [(1, 3 * width, 3) if channels_last else (height * width, width, 1) for height, width in shapes]
     table = np.array(
         [
-            (row, starts[index], *pictures[index].stride(), *crop.box[:2], *crop.box.size(), crop.mirrored)
+            (row, starts[index], *strides[index], *crop.box[:2], *crop.box.size(), crop.mirrored)
             for row, index, crop in sorted(crops, key=lambda entry: max(entry[2].box.size()))
         ]
     )
