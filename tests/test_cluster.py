@@ -87,6 +87,16 @@ def test_a_run_saves_before_a_failure_of_the_network_ends_it(colours, tmp_path, 
     assert all(torch.equal(cut[name], unbroken[name]) for name in cut if "num_batches_tracked" not in name)
 
 
+def test_a_run_saves_before_a_failure_in_validation_ends_it(colours, tmp_path, monkeypatch):
+    def failing(*_):
+        raise MaekitError("Could not fetch a shard.")
+
+    monkeypatch.setattr("maekit.data.loading.loader.OrderedLoader.build", failing)
+    with pytest.raises(MaekitError, match="Could not fetch"):
+        train("classify", colours, tmp_path, validate_every=3)
+    assert saved_steps(tmp_path) == [3]
+
+
 def test_a_rate_limit_is_waited_out_for_five_minutes(tmp_path, monkeypatch):
     pauses = []
     monkeypatch.setattr("maekit.data.shards.location.time.sleep", pauses.append)

@@ -13,6 +13,7 @@ import maekit
 from maekit.data.images.geometry import Box
 from maekit.data.loading.device_crop import crop_into
 from maekit.data.loading.views import Crop
+from maekit.objectives.drop_path import TensorDropPath
 from maekit.training.optim import algorithms
 from maekit.training.trainer import Trainer
 
@@ -160,3 +161,12 @@ def graphs_compiled(data, out, **changes):
 def test_vit_base_fast_has_two_graphs_for_each_size_under_ddp(colours, tmp_path, skipping):
     for count in on_ranks(2, graphs_compiled, colours, tmp_path, skip_dropped_paths=skipping, precision="fp32"):
         assert 4 <= count <= 8
+
+
+def test_a_drop_rate_in_a_tensor_drops_whole_images_and_keeps_the_mean():
+    torch.manual_seed(0)
+    drop_path, values = TensorDropPath(0.2, torch.device("cpu")), torch.ones(10_000, 2, 3)
+    dropped = drop_path(values)
+    assert dropped.flatten(1).unique(dim=0).tolist() == [[0] * 6, [1.25] * 6]
+    assert dropped.mean() == pytest.approx(1, abs=0.02)
+    assert drop_path.eval()(values) is values and not drop_path.state_dict()

@@ -49,6 +49,7 @@ class TrainState:
         if self._statistics_before is not None:  # batch norms forget a skipped step too
             statistics = parameters_to_vector(self._norm_statistics)
             self._set_statistics(torch.where(applied, statistics, self._statistics_before))
+            self._statistics_before = None
         self.step += 1
         if self.ema:
             self.ema.update(self.objective.network, self.step)

@@ -5,7 +5,7 @@ import math
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -91,8 +91,8 @@ class Trainer:
         runtime, state, meter = self.runtime, self.state, self.meter
         self._begin_step()
         for rows in self.placement.microbatches:
-            with meter.waiting_for_data():
-                batch = self._next(batches)  # decoded and cropped, from 0 to 255
+            with meter.waiting_for_data(), self._saving_if_data_fails():
+                batch = next(batches)  # decoded and cropped, from 0 to 255
             self._newly_unreadable |= batch.unreadable
             batch = to_device(batch, runtime.device, self.placement.copy_stream)
             batch = self.method.prepare(batch, state)  # augmented and normalised
@@ -114,9 +114,10 @@ class Trainer:
         if validate or self._is_due(self.log_every):
             self._log(lr, validate)
 
-    def _next(self, batches: Iterator[Batch]) -> Batch:
+    @contextmanager
+    def _saving_if_data_fails(self) -> Iterator[None]:
         try:
-            return next(batches)
+            yield
         except (MaekitError, OSError):
             if self.state.step > self._saved_step:  # every process holds the whole state, so the one that fails saves
                 self.state.abandon_step()
@@ -169,7 +170,7 @@ class Trainer:
         # Batch norms' statistics, and whatever was made from them, differ between processes.
         tensors = network.state_dict().values()
         broadcast([tensor for tensor in tensors if tensor.is_floating_point() and tensor.is_contiguous()])
-        with torch.compiler.set_stance("force_eager"):  # too little work to repay compiling it
+        with torch.compiler.set_stance("force_eager"), self._saving_if_data_fails():  # too little to repay compiling
             result = self.method.validate(network)
         self.runtime.choose_kernels(self.state.objective.train(), training=True)
         if result.score:
