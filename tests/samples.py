@@ -2,10 +2,12 @@
 
 import csv
 import io
+import json
 import tarfile
 from collections import Counter
 
 import numpy as np
+import timm
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -162,3 +164,14 @@ def global_batches(source, batch_size, steps, ranks=1, workers=0, limit=1000, se
 def read_csv(path):
     with open(path, encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def timm_outputs(run, files, forward=lambda model, images: model(images)):
+    model = timm.create_model(f"local-dir:{run.model}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    with torch.no_grad():
+        return forward(model, torch.stack([transform(Image.open(file)) for file in files]))
+
+
+def last_stage(run):
+    return json.loads((run.model / "config.json").read_text())["maekit"]["lineage"][-1]

@@ -4,30 +4,18 @@ import numpy as np
 import pyarrow.parquet as parquet
 import pytest
 import sklearn.metrics
-import timm
 import torch
 from PIL import Image
 from processes import on_ranks
-from samples import COLOURS, colour_folders, encoded, labels_of, noisy, read_csv, train, write_files
-from sklearn.linear_model import LogisticRegression
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.preprocessing import StandardScaler
+from samples import COLOURS, colour_folders, encoded, labels_of, noisy, read_csv, timm_outputs, train, write_files
 
 import maekit
 from maekit import MaekitError
 from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.sources.labels import match_classes
-from maekit.inference import probes
 from maekit.inference.histograms import ScoreHistograms
 from maekit.models.folder import save_model
 from maekit.models.spec import Model, ModelSpec, build, unnamed_classes
-
-
-def timm_outputs(run, files, forward=lambda model, images: model(images)):
-    model = timm.create_model(f"local-dir:{run.model}", pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    with torch.no_grad():
-        return forward(model, torch.stack([transform(Image.open(file)) for file in files]))
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +63,8 @@ def test_multi_label_measures_from_histograms_match_scikit_learn(classes, tolera
     histograms = ScoreHistograms(classes, torch.device("cpu"))
     for rows in torch.arange(300).split(64):
         histograms.add(logits[rows], targets[rows])
-    *counts, precision = histograms.totals()
+    *counts, rankings = histograms.totals(0.9)
+    precision = np.mean([ranking.average_precision for ranking in rankings if ranking])
     assert np.array_equal(counts, [mask.sum(0) for mask in (targets, logits > 0, targets & (logits > 0))])
     assert precision == pytest.approx(
         100 * sklearn.metrics.average_precision_score(targets[:, :5], logits[:, :5]), abs=tolerance
@@ -150,41 +139,10 @@ def test_embeddings_are_timms_and_the_same_twice(trained, muddled, tmp_path, nam
     torch.testing.assert_close(patches.mean(dim=1), torch.tensor(embed(pool="mean")["embedding"]))
 
 
-def test_probes_match_scikit_learn(monkeypatch):
-    monkeypatch.setattr(probes, "_CHUNK", 64)
-    generator = np.random.default_rng(0)
-    labels = generator.integers(4, size=500)
-    vectors = (generator.normal(size=(4, 12))[labels] + 2 * generator.normal(size=(500, 12))).astype(np.float32)
-    known, unknown = (
-        probes.Features(vectors[rows], torch.tensor(labels[rows])) for rows in (slice(300), slice(300, None))
-    )
-    scaled = StandardScaler().fit(known.vectors).transform(vectors)
-    linear = LogisticRegression(tol=1e-8).fit(scaled[:300], labels[:300]).predict(scaled[300:])
-    knn = KNeighborsClassifier(20, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.07))
-    assert probes.linear_predictions(known, unknown, 4, 1.0).tolist() == linear.tolist()
-    assert (
-        probes.knn_predictions(known, unknown, 4, 20).tolist()
-        == knn.fit(known.vectors, labels[:300]).predict(unknown.vectors).tolist()
-    )
-
-
-@pytest.mark.parametrize("count", [40, 600])
-def test_the_linear_probe_copes_with_correlated_repeated_and_constant_features(count):
-    generator = np.random.default_rng(0)
-    labels = generator.integers(4, size=count + 1000)
-    causes = generator.normal(size=(4, 60))[labels] + 3 * generator.normal(size=(len(labels), 60))
-    mixed = causes * np.logspace(0, -2, 60) @ generator.normal(size=(60, 60))
-    vectors = np.column_stack([mixed, mixed[:, :3], np.ones(len(labels))]).astype(np.float32)
-    known, unknown = (probes.Features(vectors[r], torch.tensor(labels[r])) for r in (slice(count), slice(count, None)))
-    scaled = StandardScaler().fit(known.vectors).transform(vectors).astype(float)
-    theirs = LogisticRegression(tol=1e-8, max_iter=5000).fit(scaled[:count], labels[:count]).predict(scaled[count:])
-    assert (probes.linear_predictions(known, unknown, 4, 1.0).numpy() == theirs).mean() > 0.99
-
-
 @pytest.mark.parametrize("name", ["mae", "simmim"])
 def test_probe_and_reconstruct_run_on_encoders(trained, colours, tmp_path, name):
     result = maekit.probe(model=trained(name), data=colours, pool="mean")
-    assert (result.count, result.linear_top1, result.knn_top1) == (6, 100, 100)
+    assert (result.count, result.linear_top1, result.knn_top1) == (48, 100, 100)
     picture = np.array(
         Image.open(maekit.reconstruct(model=trained(name), data=colours, out=tmp_path / "r.png", count=1))
     )

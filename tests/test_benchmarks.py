@@ -15,6 +15,7 @@ import tifffile
 import timm
 import torch
 import transformers
+from jsonargparse import auto_cli
 from samples import colour_folders, encoded, new_model, noisy, write_files
 
 import maekit
@@ -30,7 +31,9 @@ from benchmarks import (
     peer_search,
     peer_training,
     race,
+    real_sets,
     step,
+    timm_finetune,
 )
 from benchmarks.__main__ import BENCHMARKS
 from maekit.models.folder import save_model
@@ -46,6 +49,7 @@ TOY_SIZES = [
     (loader, {"_BATCH": 6, "_BATCHES_PER_ROUND": 1}),
     (peer_search, {"_WARM_UP_STEPS": 1, "_TIMED_STEPS": 1}),
     (peer_training, {"PRETRAINING_BATCH": 4, "FINETUNING_BATCH": 4}),
+    (real_sets, {"PEER_STEPS": (1,)}),
     (step, {"_SHAPES": {case: (size, (2, 1)) for case, (size, *_) in step._SHAPES.items()}}),
 ]
 SMALL_PEERS = {
@@ -70,6 +74,8 @@ def run_here(command, **_):
     if "maekit" in command:
         name, *flags = command[command.index("maekit") + 1 :]
         return name == "--help" or getattr(maekit, name).main(flags)
+    if "benchmarks.timm_finetune" in command:
+        return auto_cli(timm_finetune.finetune, command[3:], as_positional=False)
     return subprocess.run(command, check=True)
 
 
@@ -106,6 +112,10 @@ def toy_arguments(tmp_path, monkeypatch):
     for name, architecture in (("_RESNET", "test_resnet"), ("_VIT", "test_vit")):
         save_model(new_model(architecture, (32, 32), classes=("a", "b")), tmp_path / name)
         monkeypatch.setattr(accuracy, name, str(tmp_path / name))
+    for shift, folder in enumerate(["labelled_0", "labelled_more", "tuning", "test", "all_labels"]):
+        for n in range(12):
+            image = encoded(noisy((99 + 50 * (n % 2), 99, 99), [shift, n]))
+            write_files(tmp_path / "sets/clothing", {f"{folder}/{n % 2}/{n}.jpg": image, f"photos/{n}.jpg": image})
     (tmp_path / "tiffs").mkdir()
     tifffile.imwrite(tmp_path / "tiffs/a.tif", np.arange(3328, dtype="uint16").reshape(16, 16, 13))
     yield {
@@ -117,11 +127,14 @@ def toy_arguments(tmp_path, monkeypatch):
         "model": str(tmp_path / "_RESNET"),
         "out": tmp_path / "out",
         "plot": tmp_path / "plot.png",
+        "sets": tmp_path / "sets",
+        "names": ("clothing",),
+        "labels": 8,
         "tuned_only": True,
         "inputs": ("small",),
         "recipes": ("tiny32_fast",),
         "minutes": 4,
-        **dict.fromkeys(["rounds", "seeds"], 1),
+        **dict.fromkeys(["rounds", "seeds", "draws"], 1),
         **dict.fromkeys(["batch", "steps", "times", "files", "classes"], 2),
         **dict.fromkeys(["rows", "images"], 4),
     }
@@ -138,6 +151,7 @@ class InThisThread(Executor):
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_benchmark_runs(name, toy_arguments, capsys):
     taken = inspect.signature(BENCHMARKS[name]).parameters
+    toy_arguments |= {"size": 32} if "sets" in taken else {}
     BENCHMARKS[name](**{argument: value for argument, value in toy_arguments.items() if argument in taken})
     last_row = capsys.readouterr().out.splitlines()[-1]
     assert re.search(r" \d[\d,.]*[x%]?\s", last_row + " ") and "nan" not in last_row

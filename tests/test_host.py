@@ -3,11 +3,12 @@
 import ctypes
 import platform
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 from PIL import Image
-from processes import command, succeed
+from processes import command, on_ranks, succeed
 from samples import encoded, train
 
 import maekit
@@ -48,12 +49,17 @@ def large_blocks_are_mapped():
     return info().mapped_bytes - before >= len(block)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="glibc's allocator")
-def test_freed_memory_is_kept_only_during_a_call(colours, tmp_path, monkeypatch):
+def mapped_during_and_after(data, out):
     during = []
-    monkeypatch.setattr("maekit.training.run._save_results", lambda *_: during.append(large_blocks_are_mapped()))
-    train("mae", colours, tmp_path, steps=1)
-    assert during == [False] and large_blocks_are_mapped()
+    with patch("maekit.training.run._save_results", lambda *_: during.append(large_blocks_are_mapped())):
+        train("mae", data, out, steps=1)
+    return [*during, large_blocks_are_mapped()]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="glibc's allocator")
+def test_freed_memory_is_kept_only_during_a_call(colours, tmp_path):
+    # In its own process, as earlier tests leave the allocator in any state.
+    assert on_ranks(1, mapped_during_and_after, colours, tmp_path) == [[False, True]]
 
 
 @pytest.mark.filterwarnings("error")

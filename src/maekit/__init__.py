@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from maekit.commands.publish import publish as publish
     from maekit.commands.reconstruct import reconstruct as reconstruct
     from maekit.commands.shard import shard as shard
+    from maekit.commands.suggest import suggest as suggest
     from maekit.finetune.classify import classify as classify
     from maekit.finetune.distill import distill as distill
     from maekit.pretrain.mae import mae as mae
@@ -41,7 +42,8 @@ COMMANDS = {
     "simmim": ("pretrain.simmim", "pretrain a Swin with SimMIM"),
     "classify": ("finetune.classify", "fine-tune a classifier, or train one from scratch"),
     "distill": ("finetune.distill", "train a small student from a teacher"),
-    "probe": ("commands.probe", "score frozen features with a linear probe and kNN"),
+    "probe": ("commands.probe", "fit a linear classifier to frozen features"),
+    "suggest": ("commands.suggest", "choose images to label, and find doubtful labels and duplicates"),
     "evaluate": ("commands.evaluate", "measure a classifier on labelled images"),
     "predict": ("commands.predict", "write each image's class and score to a CSV file"),
     "embed": ("commands.embed", "write each image's features to a Parquet file"),

@@ -18,6 +18,7 @@ _DISPLACES = {
     "epochs": ("steps",),
     "steps": ("epochs",),
     "optim.base_lr": ("optim.lr",),
+    "val_share": ("folds",),
     "backbone": ("backbone_args",),
     "init": ("backbone", "backbone_args", "patch_size"),
 }

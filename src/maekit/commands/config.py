@@ -6,13 +6,13 @@ from timm.layers import to_2tuple
 
 from maekit.common.console import say
 from maekit.common.errors import require, require_positive
-from maekit.common.settings import MAIN
+from maekit.common.settings import EXECUTION, LOCATION, MAIN
 from maekit.data.images.preprocessing import Preprocessing, describe_range
 from maekit.data.loading.pixels import PixelConfig, with_fit, with_values_of_data
 from maekit.data.loading.profile import Profile
 from maekit.data.sources.options import SourceOptions
 from maekit.data.sources.source import Source
-from maekit.models.adapt import with_preprocessing
+from maekit.models.adapt import sensible_size, with_preprocessing
 from maekit.models.load import load_model, require_classifier
 from maekit.models.spec import Model
 from maekit.runtime.devices import DeviceConfig
@@ -22,11 +22,11 @@ _CHECKED_IMAGES = 16
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceConfig(DeviceConfig):
-    model: str = field(metadata=MAIN)
+    model: str = field(metadata=MAIN | LOCATION)
     """A run folder, a model folder, a checkpoint file or a Hub id."""
-    data: str = field(metadata=MAIN)
+    data: str = field(metadata=MAIN | LOCATION)
     """Shards, an image folder, one image, a label table, a URL or a Hugging Face data set."""
-    batch_size: int | None = None
+    batch_size: int | None = field(default=None, metadata=EXECUTION)
     """Images per device at a time. By default, what suits the device."""
     image_size: int | tuple[int, int] | None = None
     """Run the model at another size: one side, or [height,width]."""
@@ -49,7 +49,7 @@ def model_for(source: Source, config: InferenceConfig, *, as_classifier: bool) -
     if as_classifier:
         require_classifier(model, config.model)
     stored, profile = model.spec.preprocessing, Profile(source, _CHECKED_IMAGES)
-    used = replace(stored, size=size or stored.size)
+    used = replace(stored, size=size or sensible_size(model, config.model))
     if profile.bands and not (as_classifier or stored.value_range or (model.spec.lineage and profile.bands in (1, 3))):
         used = with_values_of_data(used, Profile(source), config.pixels)
         say(f"{config.model} was made for 8-bit images, so it is given this data's {used.describe()}.")

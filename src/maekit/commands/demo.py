@@ -14,6 +14,7 @@ from maekit.common.settings import MAIN
 from maekit.data.sources.digits import digits_folder
 from maekit.finetune.classify import classify
 from maekit.finetune.distill import distill
+from maekit.inference.metrics import with_interval
 from maekit.pretrain.mae import mae
 
 _LABELS_PER_CLASS = 20
@@ -51,7 +52,8 @@ def run(config: DemoConfig) -> Path:
 
     say("")
     show_table(
-        ["model", "top1", "images", "folder"], [(n, f"{s.top1:.1f}", s.count, runs[n].model) for n, s in scores.items()]
+        ["model", "top1", "images", "folder"],
+        [(n, with_interval(s.results()), s.count, runs[n].model) for n, s in scores.items()],
     )
     print(f"Report: {student.report}")
     return student.report

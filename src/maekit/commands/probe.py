@@ -1,35 +1,51 @@
-"""The `probe` command: how well frozen features separate the classes."""
+"""The `probe` command: how well frozen features separate the classes, and the classifier that they give."""
 
 import json
-from dataclasses import asdict, dataclass
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 from maekit.cli.command import Command
 from maekit.commands.config import InferenceConfig, model_for
 from maekit.common.console import show_table
-from maekit.common.errors import MaekitError, require, require_positive
-from maekit.common.files import cache_folder
+from maekit.common.errors import require, require_positive
+from maekit.common.files import digest
+from maekit.common.settings import EXECUTION, LOCATION, MAIN
+from maekit.data.sources.content import content_digest
+from maekit.data.sources.holdout import assign_folds
 from maekit.data.sources.labels import class_ids
+from maekit.data.sources.source import Source
 from maekit.data.sources.sources import Sources
+from maekit.inference.estimates import Score, for_lineage, score_test_split
+from maekit.inference.frozen import FrozenClassifier
+from maekit.inference.metrics import SCORED_ON, Metrics, with_interval
 from maekit.inference.predictor import Pooling, Predictor
-from maekit.inference.probes import extract_features, knn_predictions, linear_predictions
+from maekit.models.adapt import as_classifier
+from maekit.models.checkpoint import weights_checksum
+from maekit.models.spec import Model
+from maekit.report.figures import classifier_report
 from maekit.runtime.devices import single_process
+from maekit.training.identity import deciding_settings, described, settings_yaml
+from maekit.training.run import save_results
+from maekit.training.run_folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeConfig(InferenceConfig):
-    """Score a model's frozen features with a linear classifier and with nearest neighbours."""
+    """Score a model's frozen features with a linear classifier and nearest neighbours, and save that classifier."""
 
-    val: str | None = None
-    """Images to score on. By default the source's validation split, or a tenth of each class."""
+    out: str | None = field(default=None, metadata=MAIN | EXECUTION)
+    """A run folder for the linear classifier. Without it, nothing is saved."""
+    val: str | None = field(default=None, metadata=LOCATION)
+    """Images to score on. By default the source's validation split, or else the scores come from cross-validation."""
     pool: Pooling = "model"
     """`model` is what the model's own head would read, and `mean` averages the patch tokens."""
-    neighbours: int = 20
+    neighbours: int = field(default=20, metadata=EXECUTION)
     """How many nearest neighbours vote."""
-    l2: float = 1.0
-    """The linear probe's penalty: 1 / C of scikit-learn's logistic regression, on standardised features."""
-    json: bool = False
+    l2: float | None = None
+    """The penalty, as scikit-learn's 1 / C on standardised features. By default, cross-validation chooses it."""
+    json: bool = field(default=False, metadata=EXECUTION)
     """Print one JSON object."""
 
     def __post_init__(self) -> None:
@@ -39,35 +55,93 @@ class ProbeConfig(InferenceConfig):
 
 @dataclass(frozen=True)
 class ProbeResult:
-    count: int
-    linear_top1: float
-    knn_top1: float
+    """`top1` and its interval are the linear classifier's. Without images to hold out, there are no scores."""
+
+    l2: float
+    converged: bool
+    model: Path | None = None
+    scored_on: str | None = None
+    count: int = 0
+    top1: float | None = None
+    top1_low: float | None = None
+    top1_high: float | None = None
+    linear_top1: float | None = None
+    knn_top1: float | None = None
+    knn_top1_low: float | None = None
+    knn_top1_high: float | None = None
+
+    def __fspath__(self) -> str:
+        require(self.model, "This probe was not saved. Give it an `out`.")
+        return str(self.model)
 
 
 def run(config: ProbeConfig) -> ProbeResult:
-    train, val = Sources(config.source).labelled(config.data, config.val)
-    if val is None:
-        raise MaekitError(f"{train.name} has too few images of each class to hold any out. Give --val.")
-    multi_label = train.label_counts.multi_label or val.label_counts.multi_label
-    require(not multi_label, "`maekit probe` needs one label per image.")
-    classes = list(train.label_counts.classes)
-    train_ids, val_ids = (class_ids(source, classes, {}) for source in (train, val))
-    with single_process(config, "probe") as runtime, TemporaryDirectory(dir=cache_folder("features")) as scratch:
-        predictor = Predictor(model_for(train, config, as_classifier=False), runtime, config.batch_size)
-        known = extract_features(predictor, train, train_ids, config.pool, Path(scratch, "train"))
-        unknown = extract_features(predictor, val, val_ids, config.pool, Path(scratch, "val"))
-        linear = linear_predictions(known, unknown, len(classes), config.l2)
-        nearest = knn_predictions(known, unknown, len(classes), config.neighbours)
-    count = len(unknown.labels)
-    return ProbeResult(count, *(100 * int((ids == unknown.labels).sum()) / count for ids in (linear, nearest)))
+    sources = Sources(config.source)
+    train, val = sources.labelled(config.data, config.val, share=0)
+    classes = tuple(train.label_counts.classes)
+    if val:  # to refuse unknown classes before the work
+        class_ids(val, classes, {})
+    can_score = val or assign_folds(train, 2).max() >= 0
+    require(can_score or config.out, f"{train.name} has too few images of each class to hold any out. Give --val.")
+    multi_label = any(source.label_counts.multi_label for source in (train, val) if source)
+    folder = None if config.out is None else RunFolder(Path(config.out).expanduser())
+
+    with single_process(config, "probe") as runtime, folder.locked() if folder else nullcontext():
+        model, pool = model_for(train, config, as_classifier=False), config.pool
+        if folder:
+            folder.claim(_identity(config, model, train, val), {}, settings_yaml(config))
+            model, pool = as_classifier(model, classes, multi_label, mean_pooled=pool == "mean"), "model"
+        predictor = Predictor(model, runtime, config.batch_size)
+        probe = FrozenClassifier(predictor, train, multi_label, pool, config.l2)
+        score = probe.score(val)
+        result = ProbeResult(probe.l2, probe.head.converged, folder.model if folder else None)
+        if score:
+            result = _with_scores(result, score, probe.knn_metrics(score, config.neighbours))
+        if folder:
+            tested = score_test_split(sources, config.data, probe.trained_on, probe.measure)
+            _save(config, probe, [score, *tested] if score else tested, folder)
+    return result
+
+
+def _identity(config: ProbeConfig, model: Model, train: Source, val: Source | None) -> dict[str, Any]:
+    return {
+        "stage": "probe",
+        "the data": described(train),
+        "the validation data": val and described(val),
+        "the data's content": digest([content_digest(each, labelled=True) for each in (train, val) if each])[:12],
+        "the starting weights": weights_checksum(model.network),
+        **deciding_settings(config),
+    }
+
+
+def _with_scores(result: ProbeResult, score: Score, knn: Metrics) -> ProbeResult:
+    linear = score.metrics
+    result = replace(result, scored_on=score.scored_on, count=linear.count, linear_top1=linear.top1)
+    result = replace(result, top1=linear.top1, top1_low=linear.top1_low, top1_high=linear.top1_high)
+    return replace(result, knn_top1=knn.top1, knn_top1_low=knn.top1_low, knn_top1_high=knn.top1_high)
+
+
+def _save(config: ProbeConfig, probe: FrozenClassifier, scores: list[Score], folder: RunFolder) -> None:
+    train, model = probe.train, replace(probe.predictor.model, trained_on=probe.trained_on)
+    probe.head.put_into(model.network)
+    entry = {"stage": "probe", "images": train.count, "steps": 0, "batch_size": train.count, "validation_images": 0}
+    summary = {
+        "data": f"{train.name}, {train.count:,} images",
+        "model": "{}, frozen, {} x {} px".format(config.model, *model.spec.image_size),
+        "penalty": f"{probe.l2:g}",
+    }
+    report = classifier_report(probe.predictor, train, scores)
+    save_results(folder, model, entry | {"results": {}} | for_lineage(scores), summary, report, probe.unreadable)
 
 
 def show(config: ProbeConfig, result: ProbeResult) -> None:
+    values = asdict(result)
     if config.json:
-        print(json.dumps(asdict(result)))
-    else:
-        rows = [("linear", f"{result.linear_top1:.2f}", result.count), ("kNN", f"{result.knn_top1:.2f}", result.count)]
-        show_table(["probe", "top1", "images"], rows)
+        print(json.dumps(values, default=str))
+    elif result.scored_on:
+        rows = {"linear": "top1", "kNN": "knn_top1"}
+        show_table(["probe", "top1 (95% interval)"], [(row, with_interval(values, name)) for row, name in rows.items()])
+        print(f"On {result.count:,} {SCORED_ON[result.scored_on]}. The linear probe's --l2 is {result.l2:g}.")
 
 
 probe = Command("probe", ProbeConfig, run, show)

@@ -4,7 +4,7 @@ import hashlib
 import re
 import shutil
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,19 @@ from maekit.common.console import say
 from maekit.common.errors import MaekitError, first_line, require
 from maekit.common.outputs import CURVES, empty_folder
 from maekit.common.settings import MAIN
+from maekit.data.sources.holdout import unseen_part
+from maekit.data.sources.sources import Sources
+from maekit.inference.measure import measure
+from maekit.inference.metrics import in_words
+from maekit.inference.predictor import Predictor
 from maekit.models.convert.checks import require_same, trial_images
 from maekit.models.folder import CARD, DECODER, PICKLED_WEIGHTS, PREPROCESSOR, read_history, save_model
-from maekit.models.load import load_model, model_folder
+from maekit.models.load import load_model, model_folder, require_classifier
+from maekit.models.spec import Model
 from maekit.report.card import render_card
 from maekit.report.licences import licence_metadata
 from maekit.report.plots import curves
+from maekit.runtime.devices import DeviceConfig, single_process
 
 _STALE_FILES = {DECODER, CURVES, PICKLED_WEIGHTS, PREPROCESSOR}  # of a model that is replaced
 
@@ -35,6 +42,8 @@ class PublishConfig:
     """A run folder, a model folder or a checkpoint file."""
     repo: str = field(metadata=MAIN)
     """The repository on the Hub, as USER/NAME."""
+    test: str | None = None
+    """Labelled images to score the model on, for the card. Any that it has learnt from are left out."""
     public: bool = False
     """Let anyone see it."""
     overwrite: bool = False
@@ -88,7 +97,9 @@ def run(config: PublishConfig) -> str | None:
 def _build_upload(config: PublishConfig, folder: Path) -> list[Path]:
     model = load_model(config.model)
     licence = licence_metadata(config.license, config.license_link, model.spec)
-    save_model(model, folder)
+    if config.test is not None:
+        model = _with_test_score(require_classifier(model, config.model), config.test)
+    save_model(Model(model.spec, model.network, model.decoder), folder)  # without the checksums of its images
     images = trial_images(model.spec, 2)
     with torch.no_grad():
         require_same(load_model(str(folder)).network(images), model.network(images), "The folder to upload")
@@ -98,6 +109,21 @@ def _build_upload(config: PublishConfig, folder: Path) -> list[Path]:
     card = render_card(model, config.repo, licence, bool(history))
     (folder / CARD).write_text(card, encoding="utf-8")
     return sorted(folder.iterdir())
+
+
+def _with_test_score(model: Model, data: str) -> Model:
+    require(model.spec.lineage, "--test is for a model that maekit has trained.")
+    sources = Sources()
+    source = sources.with_labels(sources.open(data, ("test", "validation", "train")))
+    unseen = unseen_part(source, model.trained_on)
+    if unseen is None:
+        raise MaekitError(f"The model has learnt from every image of {source.name}, so they cannot be its --test.")
+    with single_process(DeviceConfig(), "publish") as runtime:
+        results = measure(Predictor(model, runtime), unseen, "test").results()
+    say(in_words(results, "test"))
+    *earlier, last = model.spec.lineage
+    spec = replace(model.spec, lineage=(*earlier, last | {"test_results": results}))
+    return replace(model, spec=spec, network=model.network.cpu())
 
 
 def _upload(config: PublishConfig, files: list[Path]) -> None:

@@ -8,7 +8,7 @@ from maekit.commands.config import name_misfits
 from maekit.common.console import say
 from maekit.common.errors import require
 from maekit.common.files import atomic
-from maekit.common.outputs import mark_picture, output_file
+from maekit.common.outputs import mark_output, output_file
 from maekit.common.settings import MAIN
 from maekit.data.loading.profile import Profile
 from maekit.data.sources.options import SourceOptions
@@ -56,7 +56,7 @@ def run(config: ReconstructConfig) -> Path:
         picture = reconstructions(objective, Predictor(model, runtime), source, config.count, config.seed)
     with atomic(out) as scratch:
         picture.save(scratch, "PNG")
-    mark_picture(out)
+    mark_output(out)
     say(f"Wrote {out}: {model.spec.preprocessing.describe()}.")
     return out
 

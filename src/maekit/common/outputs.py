@@ -14,20 +14,20 @@ RUN_FILES = ("config.yaml", "metrics.jsonl", "model", "checkpoints", "report.htm
 CURVES = "curves.png"  # beside a model that is ready to publish
 PREDICTION_COLUMNS = ["path", "label", "score"]
 EMBEDDING_COLUMNS = ["path", "embedding"]
-_PICTURE_MARK = ".maekit"
+_MARK = ".maekit"
 
 
-def output_file(out: str, ending: str, inputs: Iterable[Path] = ()) -> Path:
+def output_file(out: str, ending: str, inputs: Iterable[Path] = (), kind: str | None = None) -> Path:
     """Only an earlier output of the same kind may be replaced, and only if the command does not read it."""
     path = Path(out).expanduser()
     require(path.suffix.lower() == ending and not path.is_dir(), f"--out {out} must name a {ending} file.")
     if path.exists():
         is_input = any(file.exists() and path.samefile(file) for file in inputs)
         require(not is_input, f"--out {out} is one of the inputs. Choose another file.")
-        kind, is_ours = _KINDS[ending]
+        described, is_ours = _KINDS[kind or ending]
         require(
             path.stat().st_size == 0 or is_ours(path),
-            f"{out} holds something other than {kind} from maekit. Choose another --out, or delete it.",
+            f"{out} holds something other than {described} from maekit. Choose another --out, or delete it.",
         )
     return path
 
@@ -46,8 +46,8 @@ def own_outputs(folder: Path, names: Collection[str]) -> set[str]:
         ours |= {RUN_RECORD, *RUN_FILES}
     if CURVES in names and "model.safetensors" in names:
         ours.add(CURVES)
-    marked = (name[1:].removesuffix(_PICTURE_MARK) for name in names if name.endswith(_PICTURE_MARK))
-    return ours | {name for name in marked if name in names and _is_our_picture(folder / name)}
+    marked = (name[1:].removesuffix(_MARK) for name in names if name.endswith(_MARK))
+    return ours | {name for name in marked if name in names and _is_unchanged(folder / name)}
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -71,16 +71,16 @@ def is_embeddings(file: Path) -> bool:
         return False
 
 
-def mark_picture(file: Path) -> None:
-    """A hidden file beside it holds its checksum, as listing a folder cannot afford to look inside every image."""
+def mark_output(file: Path) -> None:
+    """A hidden file beside it holds its checksum, as listing a folder cannot afford to look inside every file."""
     write_text(_mark_of(file), str(zlib.crc32(file.read_bytes())))
 
 
 def _mark_of(file: Path) -> Path:
-    return file.with_name(f".{file.name}{_PICTURE_MARK}")
+    return file.with_name(f".{file.name}{_MARK}")
 
 
-def _is_our_picture(file: Path) -> bool:
+def _is_unchanged(file: Path) -> bool:
     return _mark_of(file).is_file() and _mark_of(file).read_bytes() == b"%d" % zlib.crc32(file.read_bytes())
 
 
@@ -95,6 +95,7 @@ def _is_our_onnx(file: Path) -> bool:
 _KINDS: dict[str, tuple[str, Callable[[Path], bool]]] = {
     ".csv": ("predictions", is_predictions),
     ".parquet": ("embeddings", is_embeddings),
-    ".png": ("a picture", _is_our_picture),
+    ".png": ("a picture", _is_unchanged),
+    "suggestions": ("untouched suggestions", _is_unchanged),
     ".onnx": ("a model", _is_our_onnx),
 }

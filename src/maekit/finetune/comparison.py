@@ -4,21 +4,21 @@ import time
 
 import torch
 
-from maekit.data.sources.labels import class_ids
 from maekit.data.sources.source import Source
-from maekit.inference.metrics import Metrics, measure
+from maekit.inference.estimates import Score
+from maekit.inference.measure import measure
+from maekit.inference.metrics import with_interval
 from maekit.inference.predictor import Predictor
 from maekit.training.teacher import Teacher
 
 _COMPARED_WITHOUT_VALIDATION = 512
 
 
-def compare(teacher: Teacher, student: Predictor, source: Source, metrics: Metrics | None) -> list[list[str]]:
-    """Each model sees the images through its own preprocessing."""
-    if metrics:
-        spec = teacher.predictor.model.spec
-        teacher_metrics = measure(teacher.predictor, source, class_ids(source, spec.classes, spec.label_aliases()))
-        top1 = [f"{teacher_metrics.top1:.2f}", f"{metrics.top1:.2f}"]
+def compare(teacher: Teacher, student: Predictor, source: Source, score: Score | None) -> list[list[str]]:
+    """On the images of the student's score, or else on some of `source`. Each model has its own preprocessing."""
+    if score:
+        teacher_metrics, metrics = measure(teacher.predictor, score.source), score.metrics
+        top1 = [f"{with_interval(each.results())} of {each.count:,}" for each in (teacher_metrics, metrics)]
         answers = [torch.from_numpy(teacher_metrics.predictions), torch.from_numpy(metrics.predictions)]
     else:
         positions, top1 = list(range(min(source.count, _COMPARED_WITHOUT_VALIDATION))), ["-", "-"]

@@ -18,7 +18,6 @@ from maekit.finetune.supervised import SupervisedConfig, SupervisedMethod, numbe
 from maekit.models.load import load_model, require_classifier
 from maekit.models.spec import ModelSpec, build, distilled_architecture, vit_architecture, vit_shape
 from maekit.objectives.distillation import Distillation, TeacherLoss
-from maekit.report.figures import classifier_report
 from maekit.report.page import Report
 from maekit.runtime.devices import Runtime
 from maekit.training.inputs import Inputs
@@ -73,13 +72,14 @@ class Distill(SupervisedMethod):
         super().__init__(config, inputs, runtime)
         if config.teacher is None:
             raise MaekitError("Name a trained classifier with --teacher.")
-        labelled, unlabelled, self.val = self._open_sources()
+        teacher = inputs.model(config.teacher) if config.teacher == config.init else load_model(config.teacher)
+        require_classifier(teacher, config.teacher)
+        self.earlier_models.append(teacher)
+        labelled, unlabelled = self._open_sources()
         self.samplers = self._samplers(labelled, unlabelled)
         batch_size = sum(sampler.rows for sampler in self.samplers)
         labelled_share = self.samplers[0].rows / batch_size if labelled else 0.0
 
-        teacher = inputs.model(config.teacher) if config.teacher == config.init else load_model(config.teacher)
-        require_classifier(teacher, config.teacher)
         require(
             teacher.spec.multi_label or not self.is_multi_label(labelled),
             f"The data or --multi_label asks for several labels per image, but the teacher {config.teacher} gives one.",
@@ -112,11 +112,9 @@ class Distill(SupervisedMethod):
             self.cache.store_arrived(wait=True)
             say(f"The teacher ran on {self.cache.misses:,} batches, and the cache gave {self.cache.hits:,}.")
         student = self.predictor(self.objective.network)
-        shown = self.val or self.samplers[-1].source
-        metrics = self.measure(student.network) if self.val else None
-        table = compare(self.teacher, student, shown, metrics)
+        table = compare(self.teacher, student, self.samplers[-1].source, next(iter(self.scores), None))
         show_table(table[0], table[1:])
-        return replace(classifier_report(student, shown, metrics), tables={"Teacher and student": table})
+        return replace(super().report(folder), tables={"Teacher and student": table})
 
     def unused_settings(self) -> Unused:
         yield from super().unused_settings()
@@ -154,20 +152,20 @@ class Distill(SupervisedMethod):
     def lineage(self) -> dict[str, Any]:
         spec = self.teacher.predictor.model.spec
         teacher = {"architecture": spec.architecture, "base_model": spec.base_model, "license": spec.license}
-        return {"teacher": teacher, "loss": self.config.loss}
+        return super().lineage() | {"teacher": teacher, "loss": self.config.loss}
 
-    def _open_sources(self) -> tuple[Source | None, Source | None, Source | None]:
-        """Labelled, unlabelled and validation images."""
+    def _open_sources(self) -> tuple[Source | None, Source | None]:
+        """Labelled and unlabelled images. It also sets `val`."""
         config, sources = self.config, self.inputs.sources
         unlabelled = None if config.unlabeled is None else sources.open(config.unlabeled, UNLABELLED)
         first = config.first_source(self.inputs)
         if unlabelled is None and not first.label_counts.labelled and not first.label_problem:
             unlabelled = first
         elif config.data is not None:
-            labelled, val = sources.labelled(config.data, config.val, config.val_share)
-            return labelled, unlabelled, val
+            return self.open_labelled(config.data), unlabelled
         val = sources.validation(None, config.val)
-        return None, unlabelled, val and sources.with_labels(val)
+        self.val = val and sources.with_labels(val)
+        return None, unlabelled
 
     def _samplers(self, labelled: Source | None, unlabelled: Source | None) -> list[Sampler]:
         config = self.config

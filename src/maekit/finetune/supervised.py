@@ -2,16 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from maekit.common.console import say
 from maekit.common.errors import require
 from maekit.data.augment.augmenter import AugmentConfig
+from maekit.data.sources.content import checksums
 from maekit.data.sources.labels import class_ids
 from maekit.data.sources.source import Source
-from maekit.inference.metrics import Metrics, measure
-from maekit.models.spec import ModelSpec
+from maekit.inference.calibration import can_calibrate, fit_scale, scale_head
+from maekit.inference.estimates import Score, for_lineage, score_test_split, score_unseen
+from maekit.inference.measure import measure, measure_scores
+from maekit.inference.metrics import Metrics, with_interval
+from maekit.models.spec import Model, ModelSpec
 from maekit.objectives.classification import LabelLoss
 from maekit.report.figures import classifier_report
 from maekit.report.page import Report
@@ -21,11 +28,15 @@ from maekit.training.inputs import Inputs
 from maekit.training.method import Method, Unused, Validation
 from maekit.training.run_folder import RunFolder
 
+_FEWEST_TO_CHOOSE = 1000  # validation images. With fewer, the best of several scores is mostly luck
+
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedConfig(TrainConfig):
     val_share: float = 0.1
     """The share of each class to hold out when there is no other validation data. 0 trains on everything."""
+    calibrate: bool = True
+    """Scale the head so that scores match how often they are right, given 30 held-out images. No label changes."""
     label_smoothing: float = 0.0
     """The share of each label's weight that is spread over all classes."""
     balance: bool = False
@@ -41,17 +52,46 @@ class SupervisedConfig(TrainConfig):
 
 
 class SupervisedMethod(Method):
-    """Trains a classifier, and keeps the weights that validate best."""
+    """Trains a classifier, then calibrates it and scores it on images that it has not learnt from."""
 
     config: SupervisedConfig
 
     def __init__(self, config: SupervisedConfig, inputs: Inputs, runtime: Runtime) -> None:
         super().__init__(config, inputs, runtime)
         self.augment = config.augment
+        self.earlier_models = [self.init] if self.init else []  # all that this one learns from
+        self.scores: list[Score] = []
+
+    @property
+    def model(self) -> Model:
+        own = [checksums(sampler.source) for sampler in self.samplers if sampler.class_ids]
+        return replace(super().model, trained_on=np.unique(np.concatenate([self.learnt_before, *own])))
+
+    @property
+    def learnt_before(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.uint64), *(model.trained_on for model in self.earlier_models)])
+
+    def open_labelled(self, data: str) -> Source:
+        """The images to train on. It also sets `val`."""
+        config, sources = self.config, self.inputs.sources
+        train, self.val = sources.labelled(data, config.val, share=0)
+        if self.val or not config.val_share:
+            return train
+        if np.isin(checksums(train), self.learnt_before).all():
+            say(
+                "The starting weights or the teacher have learnt from all these labels, so only --val can give a score."
+            )
+        elif not self.plans_cross_validation(train):
+            train, self.val = sources.hold_out(train, config.val_share)
+        return train
+
+    def plans_cross_validation(self, train: Source) -> bool:
+        return False
 
     def classifier_spec(self, spec: ModelSpec, classes: Sequence[str], multi_label: bool) -> ModelSpec:
         spec = replace(spec, classes=tuple(classes), multi_label=multi_label, pretraining=None)
-        self.val_ids = class_ids(self.val, spec.classes, spec.label_aliases()) if self.val else {}
+        if self.val:  # to refuse unknown classes before training
+            class_ids(self.val, spec.classes, spec.label_aliases())
         return spec
 
     def is_multi_label(self, train: Source | None) -> bool:
@@ -63,23 +103,55 @@ class SupervisedMethod(Method):
             shares = torch.tensor([train.label_counts.classes[name] / train.count for name in spec.classes])
         return LabelLoss(spec.multi_label, self.config.label_smoothing, shares)
 
+    @property
+    def val_chooses(self) -> bool:
+        return self.val is not None and self.val.count >= _FEWEST_TO_CHOOSE
+
     def validate(self, network: nn.Module) -> Validation:
-        metrics = self.measure(network)
+        assert self.val is not None
+        metrics = self.measure(self.val, network)
         headline = metrics.headline()
         score = next(iter(headline.values()))
         if self.config.balance and not self.objective.spec.multi_label:
             score = metrics.balanced_accuracy
         unscored = {"val_unreadable": len(metrics.unreadable)} if metrics.unreadable else {}
-        return Validation({**headline, "val_loss": metrics.loss, **unscored}, (score, -metrics.loss))
+        return Validation(
+            {**headline, "val_loss": metrics.loss, **unscored},
+            (score, -metrics.loss) if self.val_chooses else None,
+            f"top1 {with_interval(metrics.results())} of {metrics.count:,}",
+        )
 
-    def measure(self, network: nn.Module) -> Metrics:
-        assert self.val is not None
-        return measure(self.predictor(network), self.val, self.val_ids)
+    def measure(self, source: Source, network: nn.Module | None = None) -> Metrics:
+        predictor = self.predictor(self.objective.network if network is None else network)
+        with torch.compiler.set_stance("force_eager"):  # too little to repay compiling
+            return measure(predictor, source)
+
+    def finish(self, folder: RunFolder) -> None:
+        if score := self.held_out_score(folder):
+            self.scores.append(self._calibrated(score) if self.config.calibrate else score)
+        self.scores += score_test_split(self.inputs.sources, self.config.data, self.model.trained_on, self.measure)
+
+    def held_out_score(self, folder: RunFolder) -> Score | None:
+        scored_on = "selection" if self.val_chooses else "validation"
+        return score_unseen(self.val, scored_on, self.model.trained_on, self.measure) if self.val else None
+
+    def _calibrated(self, score: Score) -> Score:
+        spec, metrics = self.objective.spec, score.metrics
+        if not can_calibrate(metrics.sample, score.scored_on):
+            return score
+        scale = self.runtime.on_first(lambda: fit_scale(metrics.sample, spec.multi_label))
+        scale_head(self.objective.network, scale)
+        say(f"Calibrated the scores on {len(metrics.sample):,} held-out images, at a temperature of {1 / scale:.2f}.")
+        if len(metrics.sample) < metrics.count:
+            return replace(score, metrics=self.measure(score.source))
+        scaled = measure_scores(metrics.sample.scaled(scale), spec, score.source, self.runtime)
+        return replace(score, metrics=replace(scaled, unreadable=metrics.unreadable))
 
     def report(self, folder: RunFolder) -> Report:
-        metrics = self.measure(self.objective.network) if self.val else None
-        shown = self.val or self.samplers[-1].source
-        return classifier_report(self.predictor(self.objective.network), shown, metrics)
+        return classifier_report(self.predictor(self.objective.network), self.samplers[-1].source, self.scores)
+
+    def lineage(self) -> dict[str, Any]:
+        return for_lineage(self.scores)
 
     def unused_settings(self) -> Unused:
         config = self.config
@@ -87,6 +159,10 @@ class SupervisedMethod(Method):
             yield "augment.magnitude", "RandAugment is off, as --augment.operations is 0"
         if self.inputs.sources.validation(config.data, config.val):
             yield "val_share", "there are validation images already"
+        elif not self.val and any(
+            np.isin(checksums(each.source), self.learnt_before).all() for each in self.samplers if each.class_ids
+        ):
+            yield "val_share", "every label has been learnt from already"
 
 
 def numbered_classes(source: Source) -> dict[str, int]:

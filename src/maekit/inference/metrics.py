@@ -1,19 +1,14 @@
-"""Classification metrics, from one small record per image."""
+"""What is known about a classifier once it has been measured, and how that is stated."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from maekit.common.errors import abridged, require
-from maekit.data.batch import Batch
-from maekit.data.sources.source import Source
-from maekit.inference.histograms import ScoreHistograms
-from maekit.inference.predictor import Predictor
+from maekit.inference.histograms import Ranking
+from maekit.inference.scores import Scores
 
 # Each headline measure's name, with its type on the Hub and its title. The one that ranks models comes first.
 MEASURES = {
@@ -21,20 +16,18 @@ MEASURES = {
     "top1": ("accuracy", "Top-1 accuracy"),
     "top5": ("top_5_accuracy", "Top-5 accuracy"),
     "balanced_accuracy": ("balanced_accuracy", "Balanced accuracy"),
+    "auc": ("roc_auc", "Area under the ROC curve"),
 }
-_RECORD = np.dtype(
-    [
-        ("position", int),
-        ("label", int),
-        ("predicted", int),
-        ("top1", bool),
-        ("top5", bool),
-        ("loss", "f4"),
-        ("score", "f4"),
-    ]
-)
-_WORST_MISTAKES = 24
-_LARGEST_MATRIX = 2000  # classes; beyond that the matrix would take gigabytes
+# What a score can come from. Only those in ESTIMATES say what to expect of new images.
+SCORED_ON = {
+    "test": "test images",
+    "validation": "validation images that chose nothing",
+    "cross-validation": "images in cross-validation",
+    "selection": "validation images that also chose the weights, so it is not an estimate",
+    "training": "images whose labels were learnt from, so it is not an estimate",
+}
+ESTIMATES = ("test", "validation", "cross-validation")
+_Z = 1.959964  # 95% of a normal distribution lies within this many deviations
 
 
 @dataclass(frozen=True)
@@ -43,6 +36,7 @@ class ClassMetrics:
     count: int
     precision: float | None  # none if the class was never predicted
     recall: float | None  # none if the class has no images
+    ranking: Ranking | None = None  # for two classes, multi-label and skewed data
 
 
 @dataclass(frozen=True)
@@ -63,107 +57,73 @@ class Metrics:
     loss: float
     balanced_accuracy: float
     mean_average_precision: float | None
+    auc: float | None  # the mean over the classes
+    calibration_error: float  # the mean gap between the best score and how often it is right, over ten bins
+    wanted_recall: float  # that of each ranking's threshold
     per_class: list[ClassMetrics]
     confusion: list[list[int]] | None  # rows are true classes
     unreadable: dict[str, str]
     mistakes: list[Mistake]
     predictions: np.ndarray  # each image's best class id
+    sample: Scores  # of all the images, or of an even share of very many
+
+    @property
+    def top1_low(self) -> float:
+        return interval(self.top1, self.count)[0]
+
+    @property
+    def top1_high(self) -> float:
+        return interval(self.top1, self.count)[1]
 
     def headline(self) -> dict[str, float]:
         return {name: value for name in MEASURES if (value := getattr(self, name)) is not None}
 
+    def results(self) -> dict[str, float]:
+        """The headline and the count, with each accuracy's 95% interval as `_low` and `_high`."""
+        sizes = [row.count for row in self.per_class if row.count]
+        # A mean of the classes' recalls varies like one accuracy on this many images.
+        counts = {
+            "top1": self.count,
+            "top5": self.count,
+            "balanced_accuracy": len(sizes) ** 2 / sum(1 / n for n in sizes),
+        }
+        results: dict[str, float] = {"count": self.count}
+        for name, value in self.headline().items():
+            results[name] = value
+            if name in counts:
+                results[f"{name}_low"], results[f"{name}_high"] = interval(value, counts[name])
+        return results | {"calibration_error": self.calibration_error}
+
     def to_json(self) -> dict[str, Any]:
         return {
-            "count": self.count,
-            **self.headline(),
+            **self.results(),
             "loss": self.loss,
-            "per_class": [asdict(row) for row in self.per_class],
+            "per_class": [_flat(row) for row in self.per_class],
             "confusion": self.confusion,
             "unreadable": self.unreadable,
         }
 
 
-def measure(predictor: Predictor, source: Source, class_ids: Mapping[str, int], title: str | None = None) -> Metrics:
-    """Every process takes a share, and all return the same result."""
-    spec = predictor.model.spec
-    require(
-        spec.multi_label or not source.label_counts.multi_label,
-        f"{source.name} has several labels per image, but the model gives one.",
-    )
-    histograms = ScoreHistograms(len(spec.classes), predictor.runtime.device) if spec.multi_label else None
-    # Made at once. Small arrays that outlive a batch would pin the memory of its large ones.
-    records = np.zeros(source.count, _RECORD)
-    done = 0
-    for batch in predictor.batches(source, title, class_ids):
-        logits = predictor.logits(batch.images)
-        if histograms:
-            histograms.add(logits, batch.targets)
-        for name, values in _record(logits, batch, spec.multi_label).items():
-            records[name][done : done + len(batch)] = values.cpu().numpy()
-        done += len(batch)
-
-    shares = predictor.runtime.gather((records[:done], predictor.unreadable))
-    records = np.concatenate([share for share, _ in shares])
-    unreadable = {path: reason for _, found in shares for path, reason in found.items()}
-    require(len(records), f"No image of {source.name} can be read: {abridged(unreadable)}.")
-    return _summarise(records, histograms, spec.classes, unreadable)
+def interval(percent: float, count: float) -> tuple[float, float]:
+    """Wilson's 95% interval, which stays sensible for few images and near 100%."""
+    share, spread = percent / 100, _Z**2 / count
+    centre = (share + spread / 2) / (1 + spread)
+    half = math.sqrt(share * (1 - share) * spread + spread**2 / 4) / (1 + spread)
+    return min(percent, max(0.0, 100 * (centre - half))), max(percent, min(100.0, 100 * (centre + half)))
 
 
-def _record(logits: Tensor, batch: Batch, multi_label: bool) -> dict[str, Tensor]:
-    targets = batch.targets
-    top = logits.topk(min(5, logits.shape[1])).indices
-    hits = targets.gather(1, top)
-    if multi_label:
-        loss = F.binary_cross_entropy_with_logits(logits, targets.float(), reduction="none").mean(dim=1)
-    else:
-        loss = F.cross_entropy(logits, targets.float(), reduction="none")
-    return {
-        "position": batch.seeds,
-        "label": targets.to(torch.uint8).argmax(dim=1),
-        "predicted": top[:, 0],
-        "top1": hits[:, 0],
-        "top5": hits.any(dim=1),
-        "loss": loss,
-        "score": (logits.sigmoid() if multi_label else logits.softmax(dim=1)).amax(dim=1),
-    }
+def with_interval(results: Mapping[str, float], name: str = "top1") -> str:
+    bounds = f" ({results[f'{name}_low']:.1f} to {results[f'{name}_high']:.1f})" if f"{name}_low" in results else ""
+    return f"{results[name]:.1f}{bounds}"
 
 
-def _summarise(
-    columns: np.ndarray, histograms: ScoreHistograms | None, classes: Sequence[str], unreadable: dict[str, str]
-) -> Metrics:
-    labels, predicted, count = columns["label"], columns["predicted"], len(classes)
-    confusion = average_precision = None
-    if histograms:
-        actual, called, right, average_precision = histograms.totals()
-    else:
-        actual, called, right = (
-            np.bincount(ids, minlength=count) for ids in (labels, predicted, labels[columns["top1"]])
-        )
-        if count <= _LARGEST_MATRIX:
-            confusion = np.bincount(labels * count + predicted, minlength=count**2).reshape(count, count).tolist()
-
-    wrong = np.flatnonzero(~columns["top1"])
-    worst = wrong[np.argsort(-columns["loss"][wrong], kind="stable")[:_WORST_MISTAKES]]
-    return Metrics(
-        count=len(labels),
-        top1=100 * int(columns["top1"].sum()) / len(labels),
-        top5=100 * int(columns["top5"].sum()) / len(labels) if count > 5 else None,
-        loss=float(columns["loss"].mean(dtype=np.float64)),
-        balanced_accuracy=100 * float((right[actual > 0] / actual[actual > 0]).mean()),
-        mean_average_precision=average_precision,
-        per_class=[
-            ClassMetrics(name, int(actual[c]), _percent(right[c], called[c]), _percent(right[c], actual[c]))
-            for c, name in enumerate(classes)
-        ],
-        confusion=confusion,
-        unreadable=unreadable,
-        mistakes=[
-            Mistake(int(columns["position"][i]), classes[labels[i]], classes[predicted[i]], float(columns["score"][i]))
-            for i in worst
-        ],
-        predictions=predicted.copy(),
+def in_words(results: Mapping[str, float], scored_on: str) -> str:
+    return (
+        f"Top-1 is {results['top1']:.1f}% (95% interval {results['top1_low']:.1f} to {results['top1_high']:.1f}), "
+        f"on {results['count']:,} {SCORED_ON[scored_on]}."
     )
 
 
-def _percent(part: int, whole: int) -> float | None:
-    return 100 * int(part) / int(whole) if whole else None
+def _flat(row: ClassMetrics) -> dict[str, Any]:
+    values = asdict(row)
+    return {name: value for name, value in values.items() if name != "ranking"} | (values["ranking"] or {})

@@ -46,7 +46,9 @@ class Predictor:
             "fp32" if runtime.precision_is_auto and not _is_transformer(self.network) else runtime.precision
         )
 
-    def batches(self, source: Source, title: str | None, class_ids: Mapping[str, int] | None = None) -> Iterator[Batch]:
+    def batches(
+        self, source: Source, title: str | None, class_ids: Mapping[str, int] | None = None, shared: bool = True
+    ) -> Iterator[Batch]:
         """This process's share, normalised, on the device. Silent without a title. Bad files go to `unreadable`."""
         runtime = self.runtime
         quiet = title is None
@@ -54,7 +56,7 @@ class Predictor:
         self.unreadable = unreadable.files
         class_count = 0 if class_ids is None else max(len(self.model.spec.classes), 1 + max(class_ids.values()))
         ordered = OrderedLoader(source, self.model.spec.preprocessing, self.batch_size, class_ids, class_count)
-        starts = ordered.share(runtime.rank, runtime.world_size)
+        starts = ordered.share(runtime.rank, runtime.world_size) if shared else ordered.share()
         with Bar(title or "", min(source.count, len(starts) * self.batch_size), hidden=quiet) as bar:
             for batch in ordered.load(starts, runtime.workers, runtime.on_gpu):
                 unreadable.add(batch.unreadable, quietly=quiet)

@@ -1,117 +1,106 @@
-"""Classifiers on frozen features: logistic regression and nearest neighbours. The features stay on disk."""
+"""Classifiers on frozen features: a linear one whose penalty is cross-validated, and nearest neighbours."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from maekit.common.console import track
-from maekit.common.errors import require
+from maekit.common.console import say, track
+from maekit.data.sources.holdout import assign_folds
 from maekit.data.sources.source import Source
-from maekit.inference.predictor import Pooling, Predictor
+from maekit.inference.calibration import calibrated_loss
+from maekit.inference.features import Features
+from maekit.inference.logistic import MAX_ITERATIONS, LinearHead, LogisticRegression
+from maekit.inference.scores import Scores
 
-_CHUNK = 4096
-_SCORES_AT_ONCE = 2**22
-_HISTORY_VALUES = 2**24  # what L-BFGS may keep of its past steps
+_PENALTIES = tuple(float(f"{10 ** (power / 2):.1g}") for power in range(6, -5, -1))  # 1000 down to 0.01
+_UNTUNED_PENALTY = 1.0
+_SMALLEST_GAIN = 0.01  # of the loss, for which a weaker penalty is taken
+_ENOUGH_SCORED, _MOST_LOGITS = 1000, 2**22
 _KNN_TEMPERATURE = 0.07
-_LBFGS_ROUNDS, _LBFGS_STEPS = 10, 20
-_CONVERGED = 1e-5  # a fall in the loss
-_DAMPING = 10  # stops the stretching where the penalty, not the data, sets the curvature
 
 
 @dataclass(frozen=True)
-class Features:
-    vectors: np.ndarray  # (images, width), mapped from a file
-    labels: Tensor
-
-    def chunks(self, classes: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
-        """With fewer rows where each needs a score for many classes."""
-        size = max(1, min(_CHUNK, _SCORES_AT_ONCE // classes))
-        for start in range(0, len(self.labels), size):
-            rows = slice(start, start + size)
-            yield torch.from_numpy(self.vectors[rows]).to(self.labels.device), self.labels[rows]
+class Probe:
+    head: LinearHead  # fitted to all the images
+    l2: float
+    held_out: Scores | None  # each fold's, under the penalty that the other folds chose. None if there was no fold
 
 
-def extract_features(
-    predictor: Predictor, source: Source, ids: Mapping[str, int], pool: Pooling, file: Path
-) -> Features:
-    labels = []
-    with file.open("wb") as stored:
-        for batch in predictor.batches(source, f"{file.name} features", ids):
-            pooled = predictor.pooled(batch.images, pool).cpu().numpy()
-            require(np.isfinite(pooled).all(), "The model's features are not finite. Try --precision fp32.")
-            stored.write(pooled.tobytes())
-            labels += batch.targets.to(torch.uint8).argmax(dim=1).tolist()
-    vectors = np.memmap(file, np.float32, "r+").reshape(len(labels), -1)
-    return Features(vectors, torch.tensor(labels, device=predictor.runtime.device))
+def probe_folds(source: Source, learnt_before: np.ndarray) -> np.ndarray:
+    """With few labels, leaving out as much as a fifth would understate the score."""
+    return assign_folds(source, 10 if source.count <= 300 else 5, learnt_before)
 
 
-def linear_predictions(known: Features, unknown: Features, class_count: int, l2: float) -> Tensor:
-    count = len(known.labels)
-    mean = torch.stack([vectors.sum(0) for vectors, _ in known.chunks()]).sum(0) / count
-    covariance = torch.zeros(len(mean), len(mean), device=mean.device)
-    for vectors, _ in known.chunks():
-        centred = vectors - mean
-        covariance.addmm_(centred.T, centred, alpha=1 / count)
-    scale = (covariance.diagonal() + 1e-12).rsqrt()
-    # Features are strongly correlated. Along whitened axes, L-BFGS finds the same optimum in far fewer steps.
-    variances, axes = torch.linalg.eigh(covariance * scale * scale[:, None])
-    stretch = (variances.clamp_min(0) + _DAMPING * class_count * l2 / count).rsqrt()
-    weight = mean.new_zeros(class_count, len(mean), requires_grad=True)  # along those axes
-    bias = mean.new_zeros(class_count, requires_grad=True)
-    optimiser = torch.optim.LBFGS(
-        [weight, bias],
-        max_iter=_LBFGS_STEPS,
-        tolerance_change=_CONVERGED,
-        history_size=max(3, min(20, _HISTORY_VALUES // weight.numel())),
-        line_search_fn="strong_wolfe",
-    )
-
-    def logits(vectors: Tensor, plain_weight: Tensor) -> Tensor:
-        return F.linear((vectors - mean) * scale, plain_weight, bias)
-
-    def objective() -> Tensor:
-        optimiser.zero_grad()
-        mapped = (weight * stretch) @ axes.T
-        plain_weight = mapped.detach().requires_grad_()  # so that the chunks' gradients are mapped back only once
-        total = l2 / 2 * plain_weight.square().sum() / count
-        total.backward()
-        for vectors, labels in known.chunks(class_count):
-            loss = F.cross_entropy(logits(vectors, plain_weight), labels, reduction="sum") / count
-            loss.backward()
-            total = total.detach() + loss.detach()
-        mapped.backward(plain_weight.grad)
-        return total
-
-    loss = math.inf
-    for _ in track(range(_LBFGS_ROUNDS), "linear probe", _LBFGS_ROUNDS):
-        before, loss = loss, float(optimiser.step(objective))
-        if before - loss < _CONVERGED:
+def fit_probe(features: Features, folds: np.ndarray, multi_label: bool, l2: float | None = None) -> Probe:
+    """`folds` has each image's fold, or -1 for one that is never held out."""
+    splits = list(_splits(features, folds))
+    fits = [LogisticRegression(known, multi_label) for known, _ in splits]
+    tried: dict[float, list[Scores]] = {}
+    penalties = [l2] if l2 else _PENALTIES
+    for penalty in track(penalties if splits else [], "cross-validation", len(penalties) if splits else 0):
+        heads = [fit.fit(penalty) for fit in fits]
+        tried[penalty] = [Scores.joined(list(head.scores(held))) for head, (_, held) in zip(heads, splits, strict=True)]
+        if _best(tried, multi_label) not in list(tried)[-2:]:
             break
-    with torch.no_grad():
-        fitted = (weight * stretch) @ axes.T
-        found = [
-            best for vectors, _ in unknown.chunks(class_count) for best in logits(vectors, fitted).argmax(1).tolist()
-        ]
-    return unknown.labels.new_tensor(found)
+    held_out = None
+    if splits:
+        l2 = _best(tried, multi_label)
+        held_out = Scores.joined([tried[_best(tried, multi_label, fold)][fold] for fold in range(len(splits))])
+    l2 = l2 or _UNTUNED_PENALTY
+    head = LogisticRegression(features, multi_label).fit(l2)
+    if not head.converged:
+        say(f"The linear probe did not converge in {MAX_ITERATIONS:,} iterations. A larger --l2 converges sooner.")
+    return Probe(head, l2, held_out)
 
 
-def knn_predictions(known: Features, unknown: Features, class_count: int, neighbours: int) -> Tensor:
+def _splits(features: Features, folds: np.ndarray) -> Iterator[tuple[Features, Features]]:
+    """Images to fit and to score, for as many folds as give enough to judge by."""
+    room = max(1, _MOST_LOGITS // features.class_count)
+    scored = 0
+    for fold in range(folds.max() + 1):
+        chosen = folds == fold
+        chosen[np.random.default_rng(0).permutation(np.flatnonzero(chosen))[room - scored :]] = False
+        known, held = features.select(folds != fold), features.select(chosen)
+        if len(known) and len(held):
+            yield known, held
+        scored += len(held)
+        if scored >= min(_ENOUGH_SCORED, room):
+            return
+
+
+def _best(tried: dict[float, list[Scores]], multi_label: bool, without: int | None = None) -> float:
+    """By the loss once calibrated, which is steadier than accuracy, and does not punish a strong penalty's caution."""
+    best, lowest = next(iter(tried)), np.inf
+    for penalty, by_fold in tried.items():
+        others = [scores for fold, scores in enumerate(by_fold) if fold != without]
+        loss = calibrated_loss(Scores.joined(others or by_fold), multi_label)
+        if loss < lowest * (1 - _SMALLEST_GAIN):
+            best, lowest = penalty, loss
+    return best
+
+
+def knn_scores(known: Features, unknown: Features, neighbours: int) -> Iterator[Scores]:
     """Votes weighted by cosine similarity (Wu et al., 2018)."""
-    predictions = []
-    for queries, _ in unknown.chunks(class_count):
-        queries = F.normalize(queries)
-        nearest, voters = queries[:, :0], known.labels.new_empty(len(queries), 0)
-        for vectors, labels in known.chunks():
-            similarity, places = (queries @ F.normalize(vectors).T).topk(min(neighbours, len(labels)))
-            candidates = torch.cat([nearest, similarity], dim=1)
-            nearest, kept = candidates.topk(min(neighbours, candidates.shape[1]))
-            voters = torch.cat([voters, labels[places]], dim=1).gather(1, kept)
-        votes = queries.new_zeros(len(queries), class_count).scatter_add(1, voters, (nearest / _KNN_TEMPERATURE).exp())
-        predictions += votes.argmax(dim=1).tolist()
-    return unknown.labels.new_tensor(predictions)
+    for chunk in unknown.chunks():
+        similarity, voters = nearest(chunk.vectors, known, neighbours)
+        ballots = known.labels[voters.flatten().cpu().numpy()].tocoo()
+        voter, label = (torch.from_numpy(ids).long().to(known.device) for ids in ballots.coords)
+        weights = (similarity / _KNN_TEMPERATURE).softmax(dim=1).flatten()[voter]
+        votes = chunk.vectors.new_zeros(len(chunk.vectors), known.class_count)
+        votes.index_put_((voter // similarity.shape[1], label), weights, accumulate=True)
+        yield Scores(votes.logit(eps=1e-7), chunk.targets, chunk.positions)
+
+
+def nearest(queries: torch.Tensor, known: Features, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each query, the cosine similarities and positions of the closest images, closest first."""
+    queries = F.normalize(queries)
+    closest, positions = queries[:, :0], queries[:, :0].long()
+    for chunk in known.chunks():
+        similarity, places = (queries @ F.normalize(chunk.vectors).T).topk(min(count, len(chunk.vectors)))
+        candidates = torch.cat([closest, similarity], dim=1)
+        closest, kept = candidates.topk(min(count, candidates.shape[1]))
+        positions = torch.cat([positions, chunk.positions.to(known.device)[places]], dim=1).gather(1, kept)
+    return closest, positions

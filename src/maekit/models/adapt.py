@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from timm.layers import resize_rel_pos_bias_table
 from timm.models import adapt_input_conv
-from torch import Tensor
+from torch import Tensor, nn
 
+from maekit.common.console import say
+from maekit.common.errors import require
 from maekit.data.images.geometry import Size
 from maekit.data.images.preprocessing import Preprocessing
 from maekit.models.convert.keys import Weights
@@ -17,6 +19,18 @@ from maekit.models.spec import Model, build, heads, load_strictly
 _POOLING_NORMS = ("norm.", "fc_norm.")  # a ViT has one or the other, by its pooling
 _NEW_HEAD_STD = 2e-5
 _BIAS_TABLE = ".relative_position_bias_table"
+_USUAL_SIDE = 224
+
+
+def sensible_size(model: Model, name: str) -> Size:
+    """Published encoders such as DINOv2 state the largest size that they have seen, which is many times slower."""
+    spec, patch = model.spec, getattr(getattr(model.network, "patch_embed", None), "patch_size", None)
+    is_published_vit = patch and hasattr(model.network, "pos_embed") and not spec.lineage and not spec.classes
+    if not patch or not is_published_vit or min(spec.image_size) < 2 * _USUAL_SIDE:
+        return spec.image_size
+    side = round(_USUAL_SIDE / patch[0]) * patch[0]
+    say(f"{name} is run at {side} px, not its {max(spec.image_size)}, which is far slower. --image_size changes that.")
+    return side, side
 
 
 def with_preprocessing(model: Model, preprocessing: Preprocessing) -> Model:
@@ -24,9 +38,24 @@ def with_preprocessing(model: Model, preprocessing: Preprocessing) -> Model:
     spec = replace(model.spec, preprocessing=preprocessing)
     if spec.input_shape == model.spec.input_shape:
         return replace(model, spec=spec)
-    adapted = Model(spec, build(spec).eval())
+    adapted = Model(spec, build(spec).eval(), trained_on=model.trained_on)
     transfer(model, adapted, "The model")
     return adapted
+
+
+def as_classifier(model: Model, classes: tuple[str, ...], multi_label: bool, mean_pooled: bool = False) -> Model:
+    """With a new head, which reads what the model's own would, or else the mean of the patch tokens."""
+    spec, network = replace(model.spec, classes=classes, multi_label=multi_label, pretraining=None), model.network
+    if mean_pooled:
+        is_vit = isinstance(getattr(network, "fc_norm", None), nn.Identity) and not spec.is_distilled
+        reads_mean = network.num_features == getattr(network, "head_hidden_size", None) and not hasattr(
+            network, "fc_norm"
+        )
+        require(is_vit or reads_mean, f"timm's {spec.architecture} has no head for --pool mean. Use --pool model.")
+        spec = replace(spec, args=spec.args | {"global_pool": "avg", "fc_norm": False}) if is_vit else spec
+    classifier = Model(spec, build(spec).eval(), trained_on=model.trained_on)
+    transfer(model, classifier, "The model", keep_head=False)
+    return classifier
 
 
 def transfer(source: Model, target: Model, origin: str, *, keep_head: bool = True) -> list[str]:

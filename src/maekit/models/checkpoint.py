@@ -2,6 +2,7 @@
 
 import argparse
 import zlib
+from collections.abc import Collection
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -45,10 +46,11 @@ def is_whole(file: Path) -> bool:
         return False
 
 
-def weights_checksum(network: torch.nn.Module) -> str:
+def weights_checksum(network: torch.nn.Module, without: Collection[str] = ()) -> str:
     crc = 0
-    for tensor in network.state_dict().values():
-        crc = zlib.crc32(tensor_bytes(tensor), crc)
+    for name, tensor in network.state_dict().items():
+        if name not in without:
+            crc = zlib.crc32(tensor_bytes(tensor), crc)
     return f"{crc:08x}"
 
 

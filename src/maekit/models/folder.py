@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -17,6 +18,7 @@ from maekit.models.spec import FORMAT_VERSION, Model, ModelSpec, as_tuples, requ
 
 CONFIG, WEIGHTS, DECODER, HISTORY = "config.json", "model.safetensors", "decoder.safetensors", "history.json"
 CARD, PICKLED_WEIGHTS, PREPROCESSOR = "README.md", "pytorch_model.bin", "preprocessor_config.json"
+_TRAINED_ON = "trained_on.u64"
 
 
 def save_model(model: Model, folder: Path, history: list[dict[str, Any]] | None = None) -> None:
@@ -27,6 +29,8 @@ def save_model(model: Model, folder: Path, history: list[dict[str, Any]] | None 
         save_weights(model.network.state_dict(), scratch / WEIGHTS)
         if model.decoder:
             save_weights(model.decoder, scratch / DECODER)
+        if len(model.trained_on):
+            model.trained_on.astype("<u8").tofile(scratch / _TRAINED_ON)
         if history:
             (scratch / HISTORY).write_text(json.dumps(history) + "\n")
 
@@ -98,7 +102,10 @@ def read_timm_folder(folder: Path, config: dict[str, Any], origin: str) -> Model
         lineage=tuple(ours.get("lineage", ())),
         pretraining=ours.get("pretraining"),
     )
-    return Model(spec, network, load_file(folder / DECODER) if (folder / DECODER).exists() else {})
+    model = Model(spec, network, load_file(folder / DECODER) if (folder / DECODER).exists() else {})
+    if (folder / _TRAINED_ON).exists():
+        model = replace(model, trained_on=np.fromfile(folder / _TRAINED_ON, "<u8"))
+    return model
 
 
 def _preprocessing(

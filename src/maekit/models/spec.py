@@ -5,6 +5,7 @@ import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NotRequired, Self, TypedDict
 
+import numpy as np
 import timm
 from timm.data import ImageNetInfo
 from torch import Tensor, nn
@@ -115,6 +116,8 @@ class Model:
     spec: ModelSpec
     network: Any
     decoder: dict[str, Tensor] = field(default_factory=dict)
+    # Checksums of the images whose labels it has learnt from, also through its starting weights or a teacher.
+    trained_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     @property
     def parameter_count(self) -> int:

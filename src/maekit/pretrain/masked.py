@@ -89,7 +89,7 @@ class MaskedPretraining(Method):
                 totals[0] += self.objective.eval()(batch)["loss"] * len(batch)
                 totals[1] += len(batch)
         loss, count = reduce(totals, "sum")
-        return Validation({"val_loss": float(loss / count)}, None)
+        return Validation({"val_loss": float(loss / count)}, None, f"val_loss {loss / count:.4f}")
 
     def report(self, folder: RunFolder) -> Report:
         if self.runtime.rank:

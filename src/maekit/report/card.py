@@ -7,7 +7,8 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from maekit import COMMANDS
-from maekit.inference.metrics import MEASURES
+from maekit.inference.estimates import from_lineage
+from maekit.inference.metrics import ESTIMATES, MEASURES, SCORED_ON
 from maekit.models.spec import Model
 
 _CLASSES_LISTED = 100
@@ -28,8 +29,7 @@ def as_markdown_text(value: object) -> str:
 
 def render_card(model: Model, repository: str, licence: dict[str, str], has_curves: bool) -> str:
     spec = model.spec
-    last = spec.lineage[-1] if spec.lineage else {}
-    results = {MEASURES[name]: round(value, 2) for name, value in last.get("results", {}).items() if name in MEASURES}
+    scores = from_lineage(spec.lineage[-1]) if spec.lineage else {}
     task = "image-classification" if spec.classes else "image-feature-extraction"
     metadata: dict[str, Any] = {
         "library_name": "timm",
@@ -38,11 +38,16 @@ def render_card(model: Model, repository: str, licence: dict[str, str], has_curv
         **licence,
         "base_model": spec.base_model if spec.base_model != repository else None,
     }
-    if results:
+    if estimate := next((kind for kind in scores if kind in ESTIMATES), None):
+        results = scores[estimate]
         scored = {
             "task": {"type": task},
-            "dataset": {"type": "custom", "name": "The author's validation images", "split": "validation"},
-            "metrics": [{"type": kind, "name": name, "value": value} for (kind, name), value in results.items()],
+            "dataset": {"type": "custom", "name": f"{results['count']:,} {SCORED_ON[estimate]}", "split": estimate},
+            "metrics": [
+                {"type": kind, "name": title, "value": round(results[name], 2)}
+                for name, (kind, title) in MEASURES.items()
+                if name in results
+            ],
         }
         metadata["model-index"] = [{"name": repository.partition("/")[2], "results": [scored]}]
     environment = Environment(
@@ -58,7 +63,9 @@ def render_card(model: Model, repository: str, licence: dict[str, str], has_curv
         spec=spec,
         pixels=spec.preprocessing,
         millions=model.parameter_count / 1e6,
-        results=results,
+        scores=scores,
+        measures=MEASURES,
+        scored_on=SCORED_ON,
         stages={name: summary for name, (_, summary) in COMMANDS.items()},
         classes_listed=_CLASSES_LISTED,
         license=licence.get("license_name", licence["license"]),

@@ -1,13 +1,13 @@
 """Figures that need a model: reconstructions, attention maps and the worst mistakes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from PIL import Image
 
 from maekit.common.errors import abridged, require
 from maekit.data.sources.source import Source
-from maekit.inference.metrics import Metrics
+from maekit.inference.estimates import Score
 from maekit.inference.predictor import Predictor
 from maekit.objectives.masking import MaskedObjective
 from maekit.report.attention import attention_maps
@@ -34,13 +34,15 @@ def attention_picture(predictor: Predictor, source: Source) -> Mapping[str, Imag
     return {found[0]: side_by_side([pixels, spotlight(pixels, found[1])])}
 
 
-def classifier_report(predictor: Predictor, source: Source, metrics: Metrics | None) -> Report:
-    pictures = attention_picture(predictor, source)
-    if metrics is None:
+def classifier_report(predictor: Predictor, trained_on: Source, scores: Sequence[Score]) -> Report:
+    """The details are those of the first score."""
+    pictures = attention_picture(predictor, scores[0].source if scores else trained_on)
+    if not scores:
         return Report(pictures=pictures)
+    source, metrics = scores[0].source, scores[0].metrics
     mistakes = []
     for mistake in sorted(metrics.mistakes, key=lambda mistake: mistake.position):  # so each shard is opened once
         batch = predictor.pick(source, [mistake.position])
         mistakes.append((to_picture(predictor.shown(batch.images)[0]), batch.paths[0], mistake))
     mistakes.sort(key=lambda shown: metrics.mistakes.index(shown[2]))
-    return Report(metrics.headline(), {}, pictures, metrics.per_class, metrics.confusion, mistakes)
+    return Report(pictures=pictures, metrics=metrics, mistakes=mistakes)

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from PIL import Image
 
-from maekit.inference.metrics import ClassMetrics, Mistake
+from maekit.inference.metrics import MEASURES, SCORED_ON, Metrics, Mistake
 from maekit.report.plots import Records, confusion_picture, curves, thinned
 
 _LARGEST_TABLE = 20  # classes; a larger confusion matrix becomes a picture
@@ -23,29 +23,41 @@ class Report:
     results: Mapping[str, float] = field(default_factory=dict)
     tables: Mapping[str, Sequence[Sequence[str]]] = field(default_factory=dict)  # by title; the first row is the header
     pictures: Mapping[str, Image.Image] = field(default_factory=dict)  # by title
-    per_class: Sequence[ClassMetrics] = ()
-    confusion: Sequence[Sequence[int]] | None = None
+    estimates: Mapping[str, Mapping[str, float]] = field(
+        default_factory=dict
+    )  # a classifier's, as its lineage has them
+    metrics: Metrics | None = None  # shown class by class
     mistakes: Sequence[tuple[Image.Image, str, Mistake]] = ()  # each with its picture and path
 
 
 def render(
     title: str, summary: Mapping[str, str], records: Records, report: Report, unreadable: Mapping[str, str]
 ) -> str:
-    environment = Environment(loader=PackageLoader("maekit.report", "."), autoescape=True, undefined=StrictUndefined)
-    environment.filters["embedded"] = _embedded
-    matrix = np.array(report.confusion or [[0]])
+    metrics = report.metrics
+    matrix = np.array((metrics and metrics.confusion) or [[0]])
     errors = matrix - np.diag(matrix.diagonal())
     commonest = zip(*np.unravel_index(np.argsort(-errors, axis=None)[:_CONFUSIONS_LISTED], errors.shape), strict=True)
-    return environment.get_template("report.html.jinja").render(
+    return page_template("report.html.jinja").render(
         title=title,
         summary=summary,
         curves=records and curves(thinned(records)),
         report=report,
+        metrics=metrics,
+        measures=MEASURES,
+        scored_on=SCORED_ON,
         confusion_picture=confusion_picture(matrix) if len(matrix) > _LARGEST_TABLE else None,
         confusions=[(row, column, errors[row, column]) for row, column in commonest if errors[row, column]],
-        classes=sorted((row for row in report.per_class if row.count), key=lambda row: row.recall or 0),
+        classes=sorted(
+            (row for row in (metrics.per_class if metrics else ()) if row.count), key=lambda row: row.recall or 0
+        ),
         unreadable=list(unreadable.items()),
     )
+
+
+def page_template(name: str) -> Template:
+    environment = Environment(loader=PackageLoader("maekit.report", "."), autoescape=True, undefined=StrictUndefined)
+    environment.filters["embedded"] = _embedded
+    return environment.get_template(name)
 
 
 def _embedded(picture: Image.Image, kind: str = "png") -> str:

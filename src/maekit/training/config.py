@@ -87,8 +87,9 @@ class TrainConfig(DeviceConfig, ABC):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "patch_size", "window_size", "epochs", "steps", "batch_size", "device_batch_size")
+        require_positive(self, "patch_size", "window_size", "steps", "batch_size", "device_batch_size")
         require_positive(self, "validate_every", "log_every", "save_every", "save_minutes", "keep_checkpoints")
+        require(self.epochs is None or self.epochs > 0 or self.may_skip_training, "--epochs must be positive.")
         require(self.seed >= 0, "--seed cannot be negative.")
         require(self.ema is None or 0 < self.ema < 1, "--ema must be between 0 and 1, or null for none.")
         require(0 <= self.drop_path < 1, "--drop_path must be at least 0 and below 1.")
@@ -97,6 +98,10 @@ class TrainConfig(DeviceConfig, ABC):
             all(side is None or 0 < side <= _LARGEST_SIDE for side in (*sides, *self.early_sizes)),
             f"Image sizes must be from 1 to {_LARGEST_SIDE} pixels.",
         )
+
+    @property
+    def may_skip_training(self) -> bool:
+        return False
 
     @abstractmethod
     def default_recipe(self, inputs: Inputs) -> str:

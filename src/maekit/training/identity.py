@@ -13,19 +13,18 @@ from maekit.data.shards.location import without_secrets
 from maekit.data.sources.content import content_digest
 from maekit.data.sources.source import Source
 from maekit.models.checkpoint import weights_checksum
-from maekit.training.config import TrainConfig
 from maekit.training.method import Method
 
 
-def deciding_settings(config: TrainConfig) -> Settings:
+def deciding_settings(config: Any) -> Settings:
     """The settings that decide the result. None of them is a path."""
     free = {*names_of(config, EXECUTION), *names_of(config, LOCATION)}
     return {name: attrgetter(name)(config) for name, _ in flat_fields(config) if name not in free}
 
 
-def settings_yaml(config: TrainConfig) -> str:
+def settings_yaml(config: Any) -> str:
     settings = json.loads(json.dumps(asdict(config)))  # tuples become lists
-    del settings["config"]
+    settings.pop("config", None)
     safe = {name: without_secrets(value) if isinstance(value, str) else value for name, value in settings.items()}
     return yaml.safe_dump(safe, sort_keys=False, allow_unicode=True)
 
@@ -33,8 +32,8 @@ def settings_yaml(config: TrainConfig) -> str:
 def run_identity(stage: str, method: Method) -> dict[str, Any]:
     return {
         "stage": stage,
-        "the data": "+".join(_described(sampler.source) for sampler in method.samplers),
-        "the validation data": method.val and _described(method.val),
+        "the data": "+".join(described(sampler.source) for sampler in method.samplers),
+        "the validation data": method.val and described(method.val),
         "the data's content": _content(method),
         "the starting weights": method.init and weights_checksum(method.init.network),
         **method.identity(),
@@ -48,5 +47,5 @@ def _content(method: Method) -> str:
     return digest([content_digest(source, labelled) for source, labelled in sources])[:12]
 
 
-def _described(source: Source) -> str:
+def described(source: Source) -> str:
     return f"{source.count} images ({source.fingerprint[:12]})"

@@ -14,7 +14,7 @@ from maekit.data.loading.profile import Profile
 from maekit.data.loading.sampler import Sampler
 from maekit.data.sources.source import Source
 from maekit.inference.predictor import Predictor
-from maekit.models.adapt import transfer
+from maekit.models.adapt import sensible_size, transfer
 from maekit.models.spec import Model, ModelSpec
 from maekit.objectives.objective import Objective
 from maekit.report.page import Report
@@ -30,8 +30,9 @@ Unused = Iterator[tuple[str, str]]  # a setting's dotted name, and why it cannot
 
 @dataclass(frozen=True)
 class Validation:
-    metrics: dict[str, float]  # the first is shown beside the progress bar
+    metrics: dict[str, float]
     score: tuple[float, ...] | None  # the weights with the highest are kept; without it, the last
+    note: str = ""  # shown beside the progress bar
 
 
 class Method:
@@ -64,9 +65,12 @@ class Method:
 
     def backbone(self, teacher: Model | None = None) -> ModelSpec:
         """The spec that the settings and --init describe, fitted to the samplers' images."""
-        spec = backbone_spec(self.config, self.init)
+        config = self.config
         if self.inputs.sources.as_version_1:
-            return spec
+            return backbone_spec(config, self.init)
+        if self.init and not config.image_size:
+            config = replace(config, image_size=sensible_size(self.init, str(config.init)))
+        spec = backbone_spec(config, self.init)
         start, profile = spec.preprocessing, Profile(self.samplers[0].source)
         if teacher and teacher.spec.preprocessing.value_range and not start.value_range:
             start = replace(teacher.spec.preprocessing, size=start.size, crop_pct=start.crop_pct)
@@ -92,6 +96,9 @@ class Method:
         rows = min(self.config.batch_size, source.count)
         return Sampler(source, rows, self.config.seed, class_ids, repeats, self.config.source.open_shards)
 
+    def start(self) -> None:
+        """Slow preparation. Called on every process, once it is known that the run has not finished."""
+
     def prepare(self, batch: Batch, state: TrainState) -> Batch:
         """On the device, from pixels to what the objective takes. `state` has the step and the EMA network."""
         return self.augmenter(batch)
@@ -99,6 +106,9 @@ class Method:
     def validate(self, network: nn.Module) -> Validation:
         """Called on every process, with the weights that would be saved."""
         raise NotImplementedError
+
+    def finish(self, folder: RunFolder) -> None:
+        """Last changes to the final weights, and measuring them. Called on every process."""
 
     def report(self, folder: RunFolder) -> Report:
         """What to show beside the curves. Called on every process, with the final weights in place."""

@@ -1,9 +1,11 @@
 """From a method to a finished run folder: claim the folder, describe the run, train, and save the results."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -11,7 +13,10 @@ from maekit.common.console import announced, say
 from maekit.common.errors import require
 from maekit.common.files import write_text
 from maekit.common.settings import Settings
+from maekit.inference.estimates import from_lineage
+from maekit.inference.metrics import in_words
 from maekit.models.folder import save_model
+from maekit.models.spec import Model
 from maekit.report.page import Report, render
 from maekit.report.plots import thinned
 from maekit.runtime.failures import explained_failures
@@ -27,7 +32,7 @@ from maekit.training.trainer import Trainer
 def run_method(stage: str, method: Method, folder: RunFolder, given: Settings) -> RunFolder:
     """`given` holds the settings that the user chose, as opposed to a shipped recipe."""
     config, runtime = method.config, method.runtime
-    require(config.steps or config.epochs, "Give the length of the run, with --epochs or --steps.")
+    require(config.steps or config.epochs is not None, "Give the length of the run, with --epochs or --steps.")
     require(not config.tracker or find_spec(config.tracker), f"--tracker needs `pip install {config.tracker}`.")
     with ExitStack() as stack, explained_failures("Lower --device_batch_size, or add --activation_checkpointing."):
         runtime.on_first(lambda: stack.enter_context(folder.locked()))
@@ -38,6 +43,7 @@ def run_method(stage: str, method: Method, folder: RunFolder, given: Settings) -
             say(f"{folder.path} has already finished. Its model is in {folder.model}.")
             return folder
 
+        method.start()
         with announced("Measuring the model on its device."):
             trainer = Trainer(stage, method, folder)
         for notice in notices(trainer, given):
@@ -51,17 +57,17 @@ def run_method(stage: str, method: Method, folder: RunFolder, given: Settings) -
         trainer.unreadable.summarise()
         if trainer.state.best:
             say(f"Keeping the weights of step {trainer.state.best['step']}, which validated best.")
+        method.finish(folder)
         with torch.compiler.set_stance("force_eager"), announced("Making the report."):
             report = method.report(folder)
         runtime.on_first(lambda: _save_results(trainer, summary, report))
-    say(f"Model: {folder.model}  Report: {folder.report}")
     return folder
 
 
 def _save_results(trainer: Trainer, summary: dict[str, str], report: Report) -> None:
     method, folder = trainer.method, trainer.folder
     records = folder.metrics()
-    if not report.results and records and records[-1].get("loss") is not None:
+    if not method.objective.spec.classes and records and records[-1].get("loss") is not None:
         report = replace(report, results={"loss": records[-1]["loss"]})
     entry = {
         "stage": trainer.stage,
@@ -72,11 +78,26 @@ def _save_results(trainer: Trainer, summary: dict[str, str], report: Report) -> 
         "results": dict(report.results),
         **method.lineage(),
     }
-    title = f"{trainer.stage}: {folder.path.resolve().name}"
     summary = summary | {"time": str(timedelta(seconds=round(trainer.meter.seconds)))}
-    write_text(folder.report, render(title, summary, records, report, trainer.unreadable.files))
+    save_results(folder, method.model, entry, summary, report, trainer.unreadable.files)
 
+
+def save_results(
+    folder: RunFolder,
+    model: Model,
+    entry: dict[str, Any],
+    summary: Mapping[str, str],
+    report: Report,
+    unreadable: Mapping[str, str],
+) -> None:
+    """Write the report, and the model with `entry` added to its lineage."""
+    records = folder.metrics()
+    title = f"{entry['stage']}: {folder.path.resolve().name}"
+    estimates = from_lineage(entry)
+    write_text(folder.report, render(title, summary, records, replace(report, estimates=estimates), unreadable))
     # The model comes last, as it marks the run as finished.
-    model = method.model
     spec = replace(model.spec, lineage=(*model.spec.lineage, entry))
     save_model(replace(model, spec=spec), folder.model, thinned(records))
+    for scored_on, results in estimates.items():
+        say(in_words(results, scored_on))
+    say(f"Model: {folder.model}  Report: {folder.report}")

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -39,6 +40,11 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def folds(self) -> Path:
+        """The runs of cross-validation, and their scores."""
+        return self.checkpoints / "folds"
 
     @property
     def _metrics(self) -> Path:
@@ -102,6 +108,8 @@ class RunFolder:
             self._refuse_differences(stored, identity, defaults)
             if self.model.exists():
                 return True
+        else:
+            shutil.rmtree(self.folds, ignore_errors=True)
         for folder in (self.path, self.checkpoints):
             remove_partials(folder)
         write_json(self.path / RUN_RECORD, {_VERSION_KEY: self.format_version} | identity)

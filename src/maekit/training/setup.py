@@ -32,7 +32,7 @@ class Placement:
 def make_schedule(method: Method) -> Schedule:
     config = method.config
     steps_per_epoch = method.samplers[-1].steps_per_epoch
-    steps = config.steps or max(1, math.ceil((config.epochs or 0) * steps_per_epoch - 1e-9))
+    steps = config.steps or math.ceil((config.epochs or 0) * steps_per_epoch * (1 - 1e-12))
     return Schedule(config.optim, sum(sampler.rows for sampler in method.samplers), steps, steps_per_epoch)
 
 

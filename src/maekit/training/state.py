@@ -62,8 +62,11 @@ class TrainState:
     def _set_statistics(self, values: Tensor) -> None:
         torch._foreach_copy_(self._norm_statistics, values.split([len(buffer) for buffer in self._norm_statistics]))
 
-    def keep_if_best(self, score: tuple[float, ...]) -> None:
-        if all(map(math.isfinite, score)) and (self.best is None or score > self.best["merit"]):
+    def keep_if_best(self, score: tuple[float, ...] | None) -> None:
+        """Without a score, the last weights are the ones to keep."""
+        if score is None:
+            self.best = None
+        elif all(map(math.isfinite, score)) and (self.best is None or score > self.best["merit"]):
             weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.network.state_dict().items()}
             self.best = {"step": self.step, "merit": score, "weights": weights}  # as version 1 checkpoints name them
 

@@ -22,7 +22,7 @@ from maekit.training.checkpoints import Checkpoints
 from maekit.training.compilation import compile_blocks
 from maekit.training.gpu import to_device
 from maekit.training.meter import Meter
-from maekit.training.method import Method
+from maekit.training.method import Method, Validation
 from maekit.training.run_folder import RunFolder
 from maekit.training.setup import make_loader, make_schedule, place_on_device, share_between_processes
 from maekit.training.state import TrainState
@@ -156,16 +156,16 @@ class Trainer:
         loss = math.nan if record["loss"] is None else record["loss"]
         status = f"loss {loss:.4f}  {record['images_per_s']:,.1f} images/s  data wait {record['data_wait']:.0%}"
         if validate:
-            metrics = self._validate()
-            record |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-            status += "  {} {:.2f}".format(*next(iter(metrics.items())))
+            result = self._validate()
+            record |= {name: value if math.isfinite(value) else None for name, value in result.metrics.items()}
+            status += f"  {result.note}"
         self._bar.note(status, always=validate or step == self.schedule.steps)
         if self.runtime.rank == 0:
             self.checkpoints.check()
             self.folder.record(record)
             self.track(record)
 
-    def _validate(self) -> dict[str, float]:
+    def _validate(self) -> Validation:
         network = self.state.network
         # Batch norms' statistics, and whatever was made from them, differ between processes.
         tensors = network.state_dict().values()
@@ -173,9 +173,8 @@ class Trainer:
         with torch.compiler.set_stance("force_eager"), self._saving_if_data_fails():  # too little to repay compiling
             result = self.method.validate(network)
         self.runtime.choose_kernels(self.state.objective.train(), training=True)
-        if result.score:
-            self.state.keep_if_best(result.score)
-        return result.metrics
+        self.state.keep_if_best(result.score)
+        return result
 
     def _resume(self) -> float:
         """Returns the seconds already spent."""

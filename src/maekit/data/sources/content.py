@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,6 +21,11 @@ _SAMPLED_SHARDS, _SAMPLED_FILES, _SAMPLED_BYTES = 32, 4096, 2**30
 def checksums(source: Source) -> np.ndarray:
     """One for each image, the same for a copy of its file and for what `maekit shard` made of it."""
     return _cached(source, "all", _all_checksums)
+
+
+def stored_checksums(source: Source) -> np.ndarray:
+    """Of the bytes that are decoded, which packing may have made smaller."""
+    return _cached(source, "stored", partial(_all_checksums, as_stored=True))
 
 
 def content_digest(source: Source, labelled: bool) -> str:
@@ -42,11 +48,12 @@ def _cached(source: Source, kind: str, compute: Callable[[Source], Sequence[int]
     return np.fromfile(file, np.uint64)
 
 
-def _all_checksums(source: Source) -> list[int]:
+def _all_checksums(source: Source, as_stored: bool = False) -> list[int]:
     found = []
     with Bar("checksums", source.count) as bar:
         for shard in source.shards:
-            found += _read_checksums(shard.open(), range(shard.count), bar)
+            contents = replace(shard.open(), checksums=None) if as_stored else shard.open()
+            found += _read_checksums(contents, range(shard.count), bar)
     return found
 
 

@@ -21,7 +21,7 @@ class Files(Shard):
         self.count = len(paths)
 
     def open(self) -> Contents:
-        return Contents(self.paths, self.labels, self._read, groups=self.groups)
+        return Contents(self.paths, self.labels, self._read, groups=self.groups, root=self.root)
 
     def _read(self, index: int) -> bytes:
         try:

@@ -1,9 +1,11 @@
 """Keeping training and validation apart. Copies of an image, and the images of a group, stay on one side."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
+from maekit.common.console import say
 from maekit.data.sources.content import checksums
 from maekit.data.sources.source import Source
 
@@ -14,20 +16,11 @@ def held_out(source: Source, share: float) -> np.ndarray:
     """A mask of about `share` of each class. It depends on the images alone, not on their order, names or --seed."""
     labels = list(source.labels())
     counts = source.label_counts.classes
-    rarity = {name: (count, name) for name, count in counts.items()}
-    members = defaultdict(list)
-    for position, key in enumerate(_unit_keys(source).tolist()):
-        members[key].append(position)
-    by_class = defaultdict(list)
-    for key in sorted(members):  # checksums, so the order is a random one
-        rarest = min((name for position in members[key] for name in labels[position]), key=rarity.__getitem__)
-        by_class[rarest].append(members[key])
-
     held = np.zeros(source.count, dtype=bool)
     taken: Counter[str] = Counter()
-    for name in sorted(by_class, key=rarity.__getitem__):
+    for name, units in _units_by_class(source).items():
         quota = max(1, round(share * counts[name])) if counts[name] >= _MIN_TO_SPARE_ONE else 0
-        for unit in sorted(by_class[name], key=lambda unit: len(unit) > 2 * max(quota, share * source.count / 2)):
+        for unit in sorted(units, key=lambda unit: len(unit) > 2 * max(quota, share * source.count / 2)):
             if taken[name] >= quota:
                 break
             found = Counter(label for position in unit for label in labels[position])
@@ -35,6 +28,22 @@ def held_out(source: Source, share: float) -> np.ndarray:
                 held[unit] = True
                 taken.update(found)
     return held
+
+
+def assign_folds(source: Source, count: int, learnt_before: Sequence[int] | np.ndarray = ()) -> np.ndarray:
+    """Each image's fold, with the classes spread evenly.
+
+    It is -1 where holding an image out would empty its class, or where its checksum is among those learnt before.
+    """
+    folds = np.full(source.count, -1)
+    sizes = np.zeros(count, int)
+    for units in _units_by_class(source).values():
+        of_class = np.zeros(count, int)
+        for unit in sorted(units, key=len, reverse=True) if len(units) > 1 else []:
+            fold = folds[unit] = np.lexsort([sizes, of_class])[0]
+            of_class[fold] += len(unit)
+            sizes[fold] += len(unit)
+    return np.where(np.isin(checksums(source), learnt_before), -1, folds)
 
 
 def held_out_by_position(source: Source, share: float) -> np.ndarray:
@@ -61,6 +70,17 @@ def shared_with(source: Source, other: Source) -> np.ndarray:
     return shared
 
 
+def unseen_part(source: Source, trained_on: np.ndarray) -> Source | None:
+    """The images whose checksums are not among those of `trained_on`, if there are any."""
+    seen = np.isin(checksums(source), trained_on) if len(trained_on) else np.zeros(1, bool)
+    if seen.all():
+        return None
+    if seen.any():
+        say(f"The model has learnt from the labels of {seen.sum():,} images of {source.name}, so those are not scored.")
+        return source.select(~seen)
+    return source
+
+
 def groups(source: Source) -> list[str] | None:
     found: list[str] = []
     for shard in source.shards:
@@ -68,6 +88,20 @@ def groups(source: Source) -> list[str] | None:
             return None
         found += of_shard
     return found
+
+
+def _units_by_class(source: Source) -> dict[str, list[list[int]]]:
+    """Positions that must stay together, under the rarest of their classes. The rarest class comes first."""
+    labels = list(source.labels())
+    rarity = {name: (count, name) for name, count in source.label_counts.classes.items()}
+    members = defaultdict(list)
+    for position, key in enumerate(_unit_keys(source).tolist()):
+        members[key].append(position)
+    by_class = defaultdict(list)
+    for key in sorted(members):  # checksums, so the order is a random one
+        rarest = min((name for position in members[key] for name in labels[position]), key=rarity.__getitem__)
+        by_class[rarest].append(members[key])
+    return {name: by_class[name] for name in sorted(by_class, key=rarity.__getitem__)}
 
 
 def _unit_keys(source: Source) -> np.ndarray:

@@ -28,6 +28,7 @@ class Contents:
     read: Callable[[int], bytes]
     checksums: Sequence[int] | None = None  # of the original files, where a tar's index has them
     groups: Sequence[str] | None = None  # from --source.group_field; blank for an image of no group
+    root: str | None = None  # the folder that the paths start from, if the images are loose files
 
 
 class Shard(ABC):
@@ -162,6 +163,7 @@ class Subset(Shard):
             lambda index: whole.read(indices[index]),
             whole.checksums and [whole.checksums[i] for i in indices],
             whole.groups and [whole.groups[i] for i in indices],
+            whole.root,
         )
 
     def prefetch(self) -> None:

@@ -75,6 +75,13 @@ class Sources:
         splits = {} if text is None else self.splits(text)
         return splits["validation"]() if "validation" in splits else None
 
+    def test(self, text: str | None) -> Source | None:
+        """The labelled images of the test split, if there are any."""
+        splits = {} if text is None else self.splits(text)
+        if "test" not in splits or "train" not in splits or not splits["test"]().label_counts.labelled:
+            return None
+        return self.with_labels(splits["test"]())
+
     def with_labels(self, source: Source) -> Source:
         """The images that have a label. It is an error if none has."""
         labelled = labelled_part(source)
@@ -96,8 +103,9 @@ class Sources:
             train, _ = self._apart(train, self.splits(text)["test"](), is_validation=False)
         if validation := self.validation(text, val):
             return self._apart(train, self.with_labels(validation), is_validation=True)
-        if not share:
-            return train, None
+        return self.hold_out(train, share) if share else (train, None)
+
+    def hold_out(self, train: Source, share: float) -> tuple[Source, Source | None]:
         held = (held_out_by_position if self.as_version_1 else held_out)(train, share)
         if not held.any():
             say("Too few images to hold any out.")
