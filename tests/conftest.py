@@ -65,6 +65,7 @@ def trained(tmp_path_factory, colours):
         "simmim": lambda: ("simmim", {}),
         "vit": lambda: ("classify", {**VIT, "steps": 30}),
         "swin": lambda: ("classify", {**SWIN, "steps": 30}),
+        "cnn": lambda: ("classify", {"backbone": "test_resnet", "steps": 30}),
         "deit": lambda: ("distill", {"teacher": get("vit"), "steps": 30}),
     }
 

@@ -1,10 +1,11 @@
 import os
+from dataclasses import replace
 
 import pytest
 import timm
 import torch
 from processes import on_ranks
-from samples import COLOURS, SWIN, colour_folders, train, weights, write_files
+from samples import COLOURS, SWIN, colour_folders, last_stage, settings, timm_outputs, train, weights, write_files
 
 import maekit
 from maekit import MaekitError
@@ -13,6 +14,8 @@ from maekit.data.batch import Batch
 from maekit.data.images.preprocessing import Preprocessing
 from maekit.models.spec import Model, ModelSpec, build
 from maekit.runtime.devices import DeviceConfig, Runtime
+from maekit.training.inputs import Inputs
+from maekit.training.setup import make_loader
 from maekit.training.teacher import Teacher
 from maekit.training.teacher_cache import OutputCache
 
@@ -124,3 +127,31 @@ def test_the_cache_keeps_the_top_scores_and_distrusts_a_torn_record(tmp_path):
     torch.testing.assert_close(cache.read(batch).softmax(1).topk(5), logits.softmax(1).topk(5))
     os.truncate(tmp_path / "c", (tmp_path / "c").stat().st_size - 7)
     assert cache.read(batch) is None
+
+
+@pytest.mark.parametrize("teacher", ["vit", "deit"])
+def test_a_teacher_that_runs_once_gives_each_row_its_own_images_scores(
+    trained, colours, tmp_path, teacher, teacher_calls
+):
+    other = colour_folders(tmp_path / "other", 5, dict(reversed(COLOURS.items())))
+    flags = {"teacher": trained(teacher), "second_teacher": trained("swin"), "unlabeled": other, "teacher_once": True}
+    config = maekit.distill.configure(settings("distill", colours, tmp_path, augment={"mixup": 1.0}, **flags))
+    method = maekit.distill.method_for(config, Inputs(config.source), Runtime(config))
+    method.start()
+    batch = make_loader(method, 6).build((3, slice(0, 8)))
+    files = [(colours if row < 2 else other) / path for row, path in enumerate(batch.paths)]
+    expected = ((timm_outputs(trained(teacher), files) + timm_outputs(trained("swin"), files)) / 2).softmax(dim=1)
+    mixed = method.augmenter(replace(batch, targets=expected)).targets
+    torch.testing.assert_close(method.prepare(batch, None).teacher_logits.softmax(dim=1), mixed, atol=0.01, rtol=0)
+    assert not teacher_calls
+
+
+def test_a_student_inherits_its_teachers_score_only_as_far_as_it_has_learnt(colours, tmp_path):
+    teacher = train("classify", colours, tmp_path / "teacher", folds=2, steps=30)
+    flags = {"teacher": teacher, "unlabeled": colour_folders(tmp_path / "photos", 120), "teacher_once": True}
+    good = train("distill", colours, tmp_path / "good", steps=30, **flags)
+    bad = train("distill", colours, tmp_path / "bad", steps=1, optim={"lr": 1e-9}, **flags)
+    for student in (good, bad):
+        stated = last_stage(student)["results"]
+        assert stated["top1_low"] - 5 <= maekit.evaluate(model=student, data=colours).top1 <= stated["top1_high"] + 5
+    assert last_stage(good)["results"]["top1"] > 90 > 80 > last_stage(bad)["results"]["top1"]

@@ -50,6 +50,8 @@ def watched_steps(*args, **changes):
         ("simmim", {}, 760),
         ("classify", HEAVY, 600),
         ("distill", {"cache": {"views": 1}, "seed": 17}, 520),
+        ("distill", {"teacher_once": True, **HEAVY}, 700),
+        ("classify", {"unlabeled": "digits"}, 600),
     ],
 )
 def test_a_stage_mixes_no_devices_and_its_steps_never_wait(stage, changes, ceiling, colours, trained, tmp_path):
@@ -63,6 +65,9 @@ def infer(model, data, folder):
     common = {"model": model, "data": data, "precision": "fp32", "workers": 0}
     maekit.predict(**common, out=folder / "predictions.csv")
     maekit.embed(**common, out=folder / "features.parquet")
+    maekit.suggest(**common, out=folder / "suggestions.csv")
+    maekit.probe(**common, out=folder / "probe")
+    maekit.classify(init=model, data=data, freeze_backbone=True, precision="fp32", workers=0, out=folder / "frozen")
     return maekit.evaluate(**common).top1, maekit.probe(**common).linear_top1, tally.operations > 0
 
 

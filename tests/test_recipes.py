@@ -28,14 +28,15 @@ def test_every_recipe_builds_and_gives_a_gradient_at_each_size(stage, recipe, co
     if stage == "mae":
         flags["decoder"] = {"depth": 1}
     config = command.configure(flags)
-    method = command.method_type(config, Inputs(config.source), Runtime(config))
+    method = command.method_for(config, Inputs(config.source), Runtime(config))
+    method.start()
     schedule = make_schedule(method)
     loader = make_loader(method, schedule.steps)
     optimiser = Optimiser(method.objective, config.optim, method.runtime)
     for step in {0, schedule.steps - 1}:
-        batch = method.prepare(loader.build((step, slice(0, 2))), None)
+        batch = method.prepare(loader.build((max(0, step), slice(0, 2))), None)
         optimiser.backward(method.objective(batch)["loss"])
-        assert 0 < optimiser.step(schedule(step)) < torch.inf
+        assert 0 < optimiser.step(schedule.peak) < torch.inf
     assert batch.images.shape[2:] == method.objective.spec.image_size
     assert 1e6 < method.model.parameter_count < 3e6 or "tiny32" not in recipe
 

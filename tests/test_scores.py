@@ -107,7 +107,7 @@ def test_cross_validation_changes_no_weight_and_resumes_inside_a_fold(colours, t
 def test_a_student_is_not_scored_on_what_its_teacher_has_learnt(colours, tmp_path, capsys):
     teacher = train("classify", colours, tmp_path / "teacher", val_share=0)
     student = train("distill", colours, tmp_path / "student", teacher=teacher)
-    assert "only --val can give a score" in capsys.readouterr().err
+    assert "none can be held out" in capsys.readouterr().err
     assert last_stage(student)["images"] == 48 and "top1" not in last_stage(student)["results"]
     mixed = shades(tmp_path / "mixed", 2, 5)
     (mixed / "red/seen.jpg").write_bytes((colours / "red/00.jpg").read_bytes())

@@ -15,7 +15,10 @@ import maekit
 from maekit.cli.recipes import combine
 from maekit.common.settings import EXECUTION, flat_fields, names_of
 from maekit.data.sources import folders
+from maekit.finetune.distill import Distill
+from maekit.finetune.supervised import SupervisedMethod
 from maekit.models import load
+from maekit.pretrain.masked import MaskedPretraining
 from maekit.report.page import Report
 from maekit.training.optim.schedule import OptimConfig
 from maekit.training.stage import Stage
@@ -32,6 +35,7 @@ SET_UPS = {
     "simmim": ("simmim", {"drop_path": 0.2, "data": "{splits}"}),
     "vit": ("classify", {"drop_path": 0.2, "optim": {"lr": None, "base_lr": 0.1}, **RAND_AUGMENT}),
     "calibrated": ("classify", {"val": "{many}"}),
+    "self-trained cnn": ("classify", {"init": "{cnn}", "unlabeled": "{other}", "optim": {"name": "adamw"}}),
     "cnn, table": ("classify", {**CNN, "data": "{table}"}),
     "frozen, lars": (
         "classify",
@@ -107,7 +111,12 @@ TRIALS = {
     "val_share": [0.3],
     "folds": [2],
     "calibrate": [False],
-    "probe_start": [True],
+    "freeze_norms": [True],
+    "minutes": [0.001],
+    "second_teacher": ["{swin}"],
+    "teacher_once": [True],
+    "unlabeled_count": [9],
+    "distill_token": [False],
     "label_smoothing": [0.4],
     "balance": [True],
     "multi_label": [True],
@@ -153,7 +162,7 @@ def places(tmp_path_factory, colours, trained):
         "shards": maekit.shard(data=colours, out=root / "shards", shard_size=8, workers=1),
         "table": root / "table/t.csv",
         "names": root / "names.txt",
-        **{name: trained(name).path for name in ("mae", "vit", "swin")},
+        **{name: trained(name).path for name in ("mae", "vit", "swin", "cnn")},
     }
 
 
@@ -174,7 +183,8 @@ def train_with(stage, flags, places):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(getattr(maekit, stage), "parser", lambda: parser_of(stage))
         patch.setattr("maekit.training.run.render", lambda *_: "")  # reports take longer than this training
-        patch.setattr(getattr(maekit, stage).method_type, "report", lambda *_: Report())
+        for method in (MaskedPretraining, SupervisedMethod, Distill):
+            patch.setattr(method, "report", lambda *_: Report())
         run = getattr(maekit, stage)(**flags)
     logged = [{name: value for name, value in record.items() if name not in TIMINGS} for record in run.metrics()]
     description = json.loads((run.model / "config.json").read_text())

@@ -1,5 +1,4 @@
-# A linear probe of --init, on cached features. With --epochs, the head then goes on learning from random crops.
+# A linear probe of --init, on cached features. With --epochs, it is the recipe `frozen`.
 config: frozen
-probe_start: true
 epochs: 0
-folds: 10
+folds: 3

@@ -8,5 +8,6 @@ pool: avg
 crop: {min_scale: 0.6}
 label_smoothing: 0.1
 epochs: 10
+folds: 3
 batch_size: 128
 optim: {name: muon, lr: 2.0e-3, warmup_epochs: 1}

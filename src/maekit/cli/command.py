@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from maekit.cli.parser import Parser
+from maekit.common.clock import command_clock
 from maekit.common.console import printable
 from maekit.common.errors import MaekitError, require
 from maekit.common.lifetime import end_on_second_interrupt
@@ -39,7 +40,7 @@ class Command(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         require(not args, f"Give {self.name} its settings by name, as in data=...")
-        with warnings.catch_warnings():  # libraries add filters as they are imported
+        with command_clock(), warnings.catch_warnings():  # libraries add filters as they are imported
             parser = self.parser()
             return self.execute(parser, parser.from_keywords(kwargs))
 
@@ -51,7 +52,8 @@ class Command(Generic[P, R]):
         try:
             parser = self.parser()
             flags = parser.from_flags(sys.argv[1:] if argv is None else argv)
-            result = self.execute(parser, flags)
+            with command_clock(since_import=argv is None):
+                result = self.execute(parser, flags)
             if self.show:
                 self.show(parser.build(flags), result)
         except MaekitError as error:

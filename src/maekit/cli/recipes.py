@@ -15,8 +15,9 @@ _CONFIGS = _HERE / "configs" if (_HERE / "configs").is_dir() else _HERE.parents[
 _DEEPEST_RECIPE = 10
 # Giving one of these makes the recipe's value of the others meaningless.
 _DISPLACES = {
-    "epochs": ("steps",),
-    "steps": ("epochs",),
+    "epochs": ("steps", "minutes"),
+    "steps": ("epochs", "minutes"),
+    "minutes": ("epochs", "steps"),
     "optim.base_lr": ("optim.lr",),
     "val_share": ("folds",),
     "backbone": ("backbone_args",),

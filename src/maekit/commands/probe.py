@@ -17,7 +17,7 @@ from maekit.data.sources.holdout import assign_folds
 from maekit.data.sources.labels import class_ids
 from maekit.data.sources.source import Source
 from maekit.data.sources.sources import Sources
-from maekit.inference.estimates import Score, for_lineage, score_test_split
+from maekit.inference.estimates import Score, for_lineage, held_out_record, score_test_split
 from maekit.inference.frozen import FrozenClassifier
 from maekit.inference.metrics import SCORED_ON, Metrics, with_interval
 from maekit.inference.predictor import Pooling, Predictor
@@ -122,16 +122,20 @@ def _with_scores(result: ProbeResult, score: Score, knn: Metrics) -> ProbeResult
 
 
 def _save(config: ProbeConfig, probe: FrozenClassifier, scores: list[Score], folder: RunFolder) -> None:
-    train, model = probe.train, replace(probe.predictor.model, trained_on=probe.trained_on)
+    train, model = (
+        probe.train,
+        replace(probe.predictor.model, trained_on=probe.trained_on, held_out=held_out_record(scores)),
+    )
     probe.head.put_into(model.network)
-    entry = {"stage": "probe", "images": train.count, "steps": 0, "batch_size": train.count, "validation_images": 0}
+    entry = {"stage": "probe", "images": train.count, "steps": 0, "batch_size": train.count, "from_weights": True}
+    entry |= {"validation_images": 0, "results": {}} | for_lineage(scores)
     summary = {
         "data": f"{train.name}, {train.count:,} images",
         "model": "{}, frozen, {} x {} px".format(config.model, *model.spec.image_size),
         "penalty": f"{probe.l2:g}",
     }
     report = classifier_report(probe.predictor, train, scores)
-    save_results(folder, model, entry | {"results": {}} | for_lineage(scores), summary, report, probe.unreadable)
+    save_results(folder, model, entry, summary, report, probe.unreadable)
 
 
 def show(config: ProbeConfig, result: ProbeResult) -> None:

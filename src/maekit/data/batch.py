@@ -27,6 +27,7 @@ class Batch:
     unreadable: dict[str, str] = field(default_factory=dict)  # path to reason
     step: int = 0  # the step whose views these are
     first_row: int = 0  # where this microbatch starts in the global batch
+    positions: list[int] = field(default_factory=list)  # in training: counted through the samplers' sources
     teacher_logits: Tensor | None = None
     undecoded: Undecoded | None = None
 

@@ -1,54 +1,44 @@
 """Teacher and student side by side."""
 
-import time
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
+from maekit.data.sources.labels import class_ids
 from maekit.data.sources.source import Source
-from maekit.inference.estimates import Score
-from maekit.inference.measure import measure
-from maekit.inference.metrics import with_interval
+from maekit.inference.metrics import accuracy_results, with_interval
 from maekit.inference.predictor import Predictor
 from maekit.training.teacher import Teacher
 
-_COMPARED_WITHOUT_VALIDATION = 512
+COMPARED_IMAGES = 128  # where there are no validation images
 
 
-def compare(teacher: Teacher, student: Predictor, source: Source, score: Score | None) -> list[list[str]]:
-    """On the images of the student's score, or else on some of `source`. Each model has its own preprocessing."""
-    if score:
-        teacher_metrics, metrics = measure(teacher.predictor, score.source), score.metrics
-        top1 = [f"{with_interval(each.results())} of {each.count:,}" for each in (teacher_metrics, metrics)]
-        answers = [torch.from_numpy(teacher_metrics.predictions), torch.from_numpy(metrics.predictions)]
-    else:
-        positions, top1 = list(range(min(source.count, _COMPARED_WITHOUT_VALIDATION))), ["-", "-"]
-        answers = [_answers(model, source, positions) for model in (teacher.predictor, student)]
-    agreement = 100 * (answers[0] == teacher.order.cpu()[answers[1]]).float().mean()
+def compare(
+    teachers: Sequence[Teacher],
+    teacher_logits: Callable[[list[int]], Tensor],
+    student: Predictor,
+    source: Source,
+    has_labels: bool,
+) -> list[list[str]]:
+    """Each model sees the images through its own preprocessing."""
+    spec = student.model.spec
+    ids = class_ids(source, spec.classes, spec.label_aliases()) if has_labels else None
+    counts = torch.zeros(4, dtype=torch.int64)  # images, those on which the two agree, and each one's hits
+    for batch in student.batches(source, None, ids):
+        answers = torch.stack([teacher_logits(batch.seeds.tolist()), student.logits(batch.images)]).argmax(dim=2)
+        counts[:2] += torch.tensor([len(batch), int((answers[0] == answers[1]).sum())])
+        if has_labels:
+            counts[2:] += batch.targets.gather(1, answers.T).sum(dim=0).cpu()
+    count, agreed, *hits = torch.stack(student.runtime.gather(counts)).sum(dim=0).tolist()
+    top1 = [
+        f"{with_interval(accuracy_results(100 * n / count, count))} of {count:,}" if has_labels else "-" for n in hits
+    ]
+    parameters = sum(teacher.predictor.model.parameter_count for teacher in teachers)
+    speed = 1 / sum(1 / teacher.predictor.speed() for teacher in teachers)
+    agreement = f"{100 * agreed / max(1, count):.1f} of {count:,}"
     return [
         ["model", "top1", "agreement", "parameters", "images/s"],
-        [
-            "teacher",
-            top1[0],
-            "100.00",
-            f"{teacher.predictor.model.parameter_count:,}",
-            f"{_speed(teacher.predictor):,.0f}",
-        ],
-        ["student", top1[1], f"{agreement:.2f}", f"{student.model.parameter_count:,}", f"{_speed(student):,.0f}"],
+        ["teacher", top1[0], "-", f"{parameters:,}", f"{speed:,.0f}"],
+        ["student", top1[1], agreement, f"{student.model.parameter_count:,}", f"{student.speed():,.0f}"],
     ]
-
-
-def _answers(model: Predictor, source: Source, positions: list[int]) -> torch.Tensor:
-    batches = (
-        model.pick(source, positions[i : i + model.batch_size]) for i in range(0, len(positions), model.batch_size)
-    )
-    return torch.cat([model.logits(batch.images).argmax(dim=1).cpu() for batch in batches if len(batch)])
-
-
-def _speed(model: Predictor) -> float:
-    """Images per second through the model alone: the quicker of two batches."""
-    images, seconds = torch.zeros(model.batch_size, *model.model.spec.input_shape, device=model.runtime.device), []
-    for _ in range(2):
-        started = time.perf_counter()
-        model.logits(images).cpu()
-        seconds.append(time.perf_counter() - started)
-    return model.batch_size / min(seconds)

@@ -1,5 +1,6 @@
 """A score for a model that learnt from every label: the same run again without each fold, scored on that fold."""
 
+import math
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -46,8 +47,10 @@ def cross_validate(
         run, file = RunFolder(folder.folds / str(number)), folder.folds / f"{number}.safetensors"
         if not runtime.on_first(file.exists):
             trial = method_for(source.select(~held))
-            trial.start()
-            Trainer(f"fold {number}/{len(folds)}", trial, run).train(lambda _: None)
+            trainer = Trainer(f"fold {number}/{len(folds)}", trial, run)
+            if method.config.is_timed:
+                trainer.set_length(math.ceil(runtime.on_first(folder.plan)["steps"] * np.mean(~held)))
+            trainer.train(lambda _: None)
             scores = trial.measure(source.select(held)).sample
             if runtime.rank == 0:
                 with atomic(file) as scratch:

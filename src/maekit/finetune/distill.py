@@ -1,21 +1,26 @@
 """The `distill` stage: a student learns from labels and from a teacher."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from maekit.common.console import say, show_table
 from maekit.common.errors import MaekitError, require, require_positive
 from maekit.common.settings import LOCATION, MAIN
 from maekit.data.batch import Batch
-from maekit.data.loading.sampler import Sampler
-from maekit.data.sources.source import Source
+from maekit.data.sources.source import Source, joined
 from maekit.data.sources.sources import TRAINING, UNLABELLED
-from maekit.finetune.comparison import compare
-from maekit.finetune.supervised import SupervisedConfig, SupervisedMethod, numbered_classes
-from maekit.models.load import load_model, require_classifier
+from maekit.finetune.comparison import COMPARED_IMAGES, compare
+from maekit.finetune.inherited import inherited_results, set_aside
+from maekit.finetune.supervised import SupervisedConfig, SupervisedMethod
+from maekit.inference.estimates import on_shared_images
+from maekit.inference.scores import probabilities
+from maekit.models.load import require_classifier
 from maekit.models.spec import ModelSpec, build, distilled_architecture, vit_architecture, vit_shape
 from maekit.objectives.distillation import Distillation, TeacherLoss
 from maekit.report.page import Report
@@ -35,10 +40,14 @@ class DistillConfig(SupervisedConfig):
 
     teacher: str | None = field(default=None, metadata=MAIN | LOCATION)
     """A classifier: a run folder, a model folder, a checkpoint file or a Hub id."""
-    unlabeled: str | None = field(default=None, metadata=MAIN | LOCATION)
-    """Images that only the teacher labels."""
-    unlabeled_share: float = 0.75
-    """The share of each batch that comes from --unlabeled."""
+    second_teacher: str | None = field(default=None, metadata=LOCATION)
+    """Another classifier. The student learns the mean of the two's logits."""
+    teacher_once: bool = False
+    """Run the teacher once on each image, and use its scores for every view. It suits short runs."""
+    unlabeled_count: int | None = None
+    """Use only this many of the unlabelled images, to shorten the teacher's one pass."""
+    distill_token: bool = True
+    """Give a plain ViT DeiT's second token and head for the teacher's loss. Without it, one head learns both losses."""
     loss: TeacherLoss = "hard"
     """`hard` learns the teacher's top class, and `soft` all its scores."""
     alpha: float = 0.5
@@ -49,11 +58,15 @@ class DistillConfig(SupervisedConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "temperature")
-        require(0 < self.unlabeled_share < 1, "--unlabeled_share must be between 0 and 1.")
+        require_positive(self, "temperature", "unlabeled_count")
+        require(not (self.teacher_once and self.cache.views), "--cache.views needs --teacher_once false.")
         require(0 <= self.alpha <= 1, "--alpha must be from 0 to 1.")
 
     def default_recipe(self, inputs: Inputs) -> str:
+        teacher = inputs.model(self.teacher).spec if self.teacher else None
+        start = inputs.model(self.init).spec if self.init else None if self.backbone else teacher
+        if start and start.is_published and not self.cache.views:
+            return "published"
         return "tiny32" if inputs.are_thumbnails(self.first_source(inputs), self.init) else "few_images"
 
     def first_source(self, inputs: Inputs) -> Source:
@@ -72,55 +85,107 @@ class Distill(SupervisedMethod):
         super().__init__(config, inputs, runtime)
         if config.teacher is None:
             raise MaekitError("Name a trained classifier with --teacher.")
-        teacher = inputs.model(config.teacher) if config.teacher == config.init else load_model(config.teacher)
-        require_classifier(teacher, config.teacher)
-        self.earlier_models.append(teacher)
+        names = [name for name in (config.teacher, config.second_teacher) if name is not None]
+        models = [require_classifier(inputs.model(name), name) for name in names]
+        self.earlier_models += models
+        teacher = models[0]
         labelled, unlabelled = self._open_sources()
-        self.samplers = self._samplers(labelled, unlabelled)
-        batch_size = sum(sampler.rows for sampler in self.samplers)
-        labelled_share = self.samplers[0].rows / batch_size if labelled else 0.0
-
+        self.was_cut = bool(unlabelled and config.unlabeled_count and unlabelled.count > config.unlabeled_count)
+        if unlabelled and self.was_cut:
+            unlabelled = unlabelled.select(
+                np.random.default_rng(0).permutation(unlabelled.count) < (config.unlabeled_count or 0)
+            )
+        require(
+            all(model.spec.multi_label == teacher.spec.multi_label for model in models),
+            "One teacher gives several labels per image, and the other one.",
+        )
         require(
             teacher.spec.multi_label or not self.is_multi_label(labelled),
             f"The data or --multi_label asks for several labels per image, but the teacher {config.teacher} gives one.",
         )
         classes = list(labelled.label_counts.classes) if labelled else teacher.spec.classes
-        spec = self.classifier_spec(_student(self.backbone(teacher)), classes, teacher.spec.multi_label)
+        self.teachers_held_out = on_shared_images(models, classes)
+        self.aside = None
+        if unlabelled and not self.val and self.teachers_held_out and config.val_share:
+            unlabelled, self.aside = set_aside(unlabelled, self.learnt_before)
+        self.samplers = self.mixed_samplers(labelled, unlabelled)
+        labelled_share = self.samplers[0].rows / sum(sampler.rows for sampler in self.samplers) if labelled else 0.0
+
+        spec = self.backbone(teacher)
+        self.could_have_token = spec.is_plain_vit
+        spec = _with_token(spec) if config.distill_token and spec.is_plain_vit else spec
+        spec = self.classifier_spec(spec, classes, teacher.spec.multi_label)
         model = self.starting_model(spec)
         label_loss = self.label_loss(spec, labelled)
         alpha = config.alpha if labelled or spec.is_distilled else 0.5  # else it would only change the rounding
-        self.objective = Distillation(model, label_loss, config.loss, alpha, config.temperature, labelled_share)
-        self.teacher = Teacher(teacher, classes, spec.preprocessing, runtime)
+        objective = Distillation(model, label_loss, config.loss, alpha, config.temperature, labelled_share)
+        self.objective = self.with_norms_frozen(objective)
+        self.teachers = [Teacher(each, classes, spec.preprocessing, runtime) for each in models]
+        self.closing_images += 2 * COMPARED_IMAGES
 
         self.cache = None
         if config.cache.views:
-            self.cache = open_cache(self, config.cache, self.teacher)
+            self.cache = open_cache(self, config.cache, self.teachers)
             self.replayed_steps = math.ceil(config.cache.views * self.samplers[-1].steps_per_epoch)
 
+    def start(self) -> None:
+        if self.config.teacher_once:
+            self._logits_at = self._teacher_logits_of(joined("the images", [each.source for each in self.samplers]))
+        for source in filter(None, [self.aside, self.val]):  # for the end, when --minutes has no time left for it
+            self._teacher_logits_of(source)
+
     def prepare(self, batch: Batch, state: TrainState) -> Batch:
+        if self.config.teacher_once:
+            return self._augmented_with_scores(batch, self._logits_at(batch.positions))
         batch = self.augmenter(batch)
-        if self.cache is None:
-            logits = self.teacher(batch.images)
-        elif (cached := self.cache.read(batch)) is not None:
-            logits = cached
-        else:
-            logits = self.cache.write(batch, self.teacher(batch.images))
+        logits = self.cache.read(batch) if self.cache else None
+        if logits is None:
+            logits = _mean([teacher(batch.images) for teacher in self.teachers])
+            logits = self.cache.write(batch, logits) if self.cache else logits
         return replace(batch, teacher_logits=logits)
+
+    def _augmented_with_scores(self, batch: Batch, logits: Tensor) -> Batch:
+        """The scores go in beside the targets, so that mixup blends them too."""
+        multi_label = self.objective.spec.multi_label
+        both = torch.cat([batch.targets.float(), probabilities(logits, multi_label)], dim=1)
+        batch = self.augmenter(replace(batch, targets=both))
+        targets, scores = batch.targets.chunk(2, dim=1)
+        logits = scores.logit(eps=1e-7) if multi_label else scores.clamp_min(1e-30).log()
+        return replace(batch, targets=targets, teacher_logits=logits)
+
+    def _teacher_logits_of(self, source: Source) -> Callable[[list[int]], Tensor]:
+        lookups = [teacher.logits_of(source) for teacher in self.teachers]
+        return lambda positions: _mean([lookup(positions) for lookup in lookups])
+
+    def inherit_score(self) -> None:
+        if self.aside:
+            student, teacher_logits = self.predictor(self.objective.network), self._teacher_logits_of(self.aside)
+            self.inherited_results = inherited_results(
+                student, self.aside, teacher_logits, self.teachers_held_out, self.config.calibrate
+            )
 
     def report(self, folder: RunFolder) -> Report:
         if self.cache:
             self.cache.store_arrived(wait=True)
             say(f"The teacher ran on {self.cache.misses:,} batches, and the cache gave {self.cache.hits:,}.")
+        source = self.aside or self.samplers[-1].source
+        source = (
+            self.scores[0].source
+            if self.val
+            else source.select(np.isin(np.arange(source.count), source.spread(COMPARED_IMAGES)))
+        )
         student = self.predictor(self.objective.network)
-        table = compare(self.teacher, student, self.samplers[-1].source, next(iter(self.scores), None))
+        table = compare(self.teachers, self._teacher_logits_of(source), student, source, bool(self.val))
         show_table(table[0], table[1:])
         return replace(super().report(folder), tables={"Teacher and student": table})
 
     def unused_settings(self) -> Unused:
         yield from super().unused_settings()
         config, spec = self.config, self.objective.spec
-        if len(self.samplers) == 1:
-            yield "unlabeled_share", "it needs both labelled --data and --unlabeled"
+        if not self.could_have_token:
+            yield "distill_token", "it is for a plain ViT"
+        if not self.was_cut:
+            yield "unlabeled_count", "there are not more unlabelled images than that"
         if not self.objective.labelled_share:
             for name in ("val_share", "label_smoothing", "balance"):
                 yield name, "no image that is trained on has a label"
@@ -143,16 +208,21 @@ class Distill(SupervisedMethod):
 
     def summary(self) -> dict[str, str]:
         config = self.config
-        text = f"{config.teacher}, {config.loss} loss, {1 - self.objective.labelled_share:.0%} of each batch unlabelled"
+        names = " and ".join(filter(None, [config.teacher, config.second_teacher]))
+        names += ", once for each image" if config.teacher_once else ""
+        text = f"{names}, {config.loss} loss, {1 - self.objective.labelled_share:.0%} of each batch unlabelled"
         return {"teacher": f"{text}, {config.cache.views} cached view(s) per image" if self.cache else text}
 
     def identity(self) -> dict[str, str]:
-        return {"the teacher": self.teacher.checksum}
+        return {"the teacher": "+".join(teacher.checksum for teacher in self.teachers)}
 
     def lineage(self) -> dict[str, Any]:
-        spec = self.teacher.predictor.model.spec
-        teacher = {"architecture": spec.architecture, "base_model": spec.base_model, "license": spec.license}
-        return super().lineage() | {"teacher": teacher, "loss": self.config.loss}
+        specs = [teacher.predictor.model.spec for teacher in self.teachers]
+        teachers = {
+            name: {"architecture": spec.architecture, "base_model": spec.base_model, "license": spec.license}
+            for name, spec in zip(("teacher", "second_teacher"), specs, strict=False)
+        }
+        return super().lineage() | teachers | {"loss": self.config.loss}
 
     def _open_sources(self) -> tuple[Source | None, Source | None]:
         """Labelled and unlabelled images. It also sets `val`."""
@@ -167,26 +237,13 @@ class Distill(SupervisedMethod):
         self.val = val and sources.with_labels(val)
         return None, unlabelled
 
-    def _samplers(self, labelled: Source | None, unlabelled: Source | None) -> list[Sampler]:
-        config = self.config
-        rows = min(config.batch_size, sum(source.count for source in (labelled, unlabelled) if source))
-        labelled_rows = rows if labelled else 0
-        if labelled and unlabelled:  # even, so that mixup never blends a labelled image with an unlabelled one
-            require(rows >= 4, "With --unlabeled, --batch_size must be at least 4.")
-            labelled_rows = 2 * min(rows // 2 - 1, max(1, round(rows * (1 - config.unlabeled_share) / 2)))
-        shared = config.augment.repeats, config.source.open_shards
-        samplers = []
-        if labelled:
-            samplers.append(Sampler(labelled, labelled_rows, config.seed, numbered_classes(labelled), *shared))
-        if unlabelled:
-            samplers.append(Sampler(unlabelled, rows - labelled_rows, config.seed + 1, None, *shared))
-        return samplers
+
+def _mean(logits: list[Tensor]) -> Tensor:
+    return logits[0] if len(logits) == 1 else torch.stack(logits).mean(dim=0)
 
 
-def _student(spec: ModelSpec) -> ModelSpec:
-    """A plain ViT becomes a DeiT of the same shape with a distillation token. Others stay as they are."""
-    if not spec.is_plain_vit:
-        return spec
+def _with_token(spec: ModelSpec) -> ModelSpec:
+    """A DeiT of the same shape as a plain ViT."""
     with torch.device("meta"):
         _, shape = vit_architecture(*vit_shape(build(spec)))
     return replace(

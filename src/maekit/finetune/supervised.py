@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,16 +10,19 @@ from torch import nn
 
 from maekit.common.console import say
 from maekit.common.errors import require
+from maekit.common.settings import LOCATION, MAIN
 from maekit.data.augment.augmenter import AugmentConfig
+from maekit.data.loading.sampler import Sampler
 from maekit.data.sources.content import checksums
 from maekit.data.sources.labels import class_ids
 from maekit.data.sources.source import Source
 from maekit.inference.calibration import can_calibrate, fit_scale, scale_head
-from maekit.inference.estimates import Score, for_lineage, score_test_split, score_unseen
+from maekit.inference.estimates import Score, for_lineage, held_out_record, score_test_split, score_unseen
 from maekit.inference.measure import measure, measure_scores
 from maekit.inference.metrics import Metrics, with_interval
 from maekit.models.spec import Model, ModelSpec
 from maekit.objectives.classification import LabelLoss
+from maekit.objectives.objective import Objective
 from maekit.report.figures import classifier_report
 from maekit.report.page import Report
 from maekit.runtime.devices import Runtime
@@ -29,10 +32,16 @@ from maekit.training.method import Method, Unused, Validation
 from maekit.training.run_folder import RunFolder
 
 _FEWEST_TO_CHOOSE = 1000  # validation images. With fewer, the best of several scores is mostly luck
+_PICTURED = 40
+T = TypeVar("T", bound=Objective)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedConfig(TrainConfig):
+    unlabeled: str | None = field(default=None, metadata=MAIN | LOCATION)
+    """More images to learn from, which a teacher labels, or in `classify` the model itself."""
+    unlabeled_share: float = 0.75
+    """The share of each batch that comes from --unlabeled."""
     val_share: float = 0.1
     """The share of each class to hold out when there is no other validation data. 0 trains on everything."""
     calibrate: bool = True
@@ -43,10 +52,13 @@ class SupervisedConfig(TrainConfig):
     """Make up for skewed class sizes, so that rare classes are predicted as readily as common ones."""
     multi_label: bool = False
     """Score each class on its own. It is implied when an image has several labels."""
+    freeze_norms: bool = False
+    """Keep the statistics in a CNN's batch norms as --init has them, which a few images would only disturb."""
     augment: AugmentConfig = field(default_factory=AugmentConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(0 < self.unlabeled_share < 1, "--unlabeled_share must be between 0 and 1.")
         require(0 <= self.val_share < 1, "--val_share must be at least 0 and below 1.")
         require(0 <= self.label_smoothing < 1, "--label_smoothing must be at least 0 and below 1.")
 
@@ -61,11 +73,13 @@ class SupervisedMethod(Method):
         self.augment = config.augment
         self.earlier_models = [self.init] if self.init else []  # all that this one learns from
         self.scores: list[Score] = []
+        self.inherited_results: dict[str, float] = {}  # where every label had been learnt before this run
 
     @property
     def model(self) -> Model:
         own = [checksums(sampler.source) for sampler in self.samplers if sampler.class_ids]
-        return replace(super().model, trained_on=np.unique(np.concatenate([self.learnt_before, *own])))
+        trained_on = np.unique(np.concatenate([self.learnt_before, *own]))
+        return replace(super().model, trained_on=trained_on, held_out=held_out_record(self.scores))
 
     @property
     def learnt_before(self) -> np.ndarray:
@@ -78,12 +92,26 @@ class SupervisedMethod(Method):
         if self.val or not config.val_share:
             return train
         if np.isin(checksums(train), self.learnt_before).all():
-            say(
-                "The starting weights or the teacher have learnt from all these labels, so only --val can give a score."
-            )
+            say("The starting weights or the teacher have learnt from all these labels, so none can be held out.")
         elif not self.plans_cross_validation(train):
             train, self.val = sources.hold_out(train, config.val_share)
         return train
+
+    def mixed_samplers(self, labelled: Source | None, unlabelled: Source | None) -> list[Sampler]:
+        """Each batch holds labelled rows, then unlabelled ones."""
+        config = self.config
+        rows = min(config.batch_size, sum(source.count for source in (labelled, unlabelled) if source))
+        labelled_rows = rows if labelled else 0
+        if labelled and unlabelled:  # even, so that mixup never blends a labelled image with an unlabelled one
+            require(rows >= 4, "With --unlabeled, --batch_size must be at least 4.")
+            labelled_rows = 2 * min(rows // 2 - 1, max(1, round(rows * (1 - config.unlabeled_share) / 2)))
+        shared = config.augment.repeats, config.source.open_shards
+        samplers = []
+        if labelled:
+            samplers.append(Sampler(labelled, labelled_rows, config.seed, numbered_classes(labelled), *shared))
+        if unlabelled:
+            samplers.append(Sampler(unlabelled, rows - labelled_rows, config.seed + 1, None, *shared))
+        return samplers
 
     def plans_cross_validation(self, train: Source) -> bool:
         return False
@@ -92,10 +120,17 @@ class SupervisedMethod(Method):
         spec = replace(spec, classes=tuple(classes), multi_label=multi_label, pretraining=None)
         if self.val:  # to refuse unknown classes before training
             class_ids(self.val, spec.classes, spec.label_aliases())
+        scored = [self.val.count if self.val else 0, self.inputs.sources.test_count(self.config.data)]
+        self.closing_images += sum(scored) + _PICTURED
         return spec
 
     def is_multi_label(self, train: Source | None) -> bool:
         return self.config.multi_label or any(source.label_counts.multi_label for source in (train, self.val) if source)
+
+    def with_norms_frozen(self, objective: T) -> T:
+        if self.config.freeze_norms and self.init:
+            objective.frozen_norms = [each for each in objective.network.modules() if isinstance(each, nn.BatchNorm2d)]
+        return objective
 
     def label_loss(self, spec: ModelSpec, train: Source | None) -> LabelLoss:
         shares = None
@@ -129,11 +164,16 @@ class SupervisedMethod(Method):
     def finish(self, folder: RunFolder) -> None:
         if score := self.held_out_score(folder):
             self.scores.append(self._calibrated(score) if self.config.calibrate else score)
+        else:
+            self.inherit_score()
         self.scores += score_test_split(self.inputs.sources, self.config.data, self.model.trained_on, self.measure)
 
     def held_out_score(self, folder: RunFolder) -> Score | None:
         scored_on = "selection" if self.val_chooses else "validation"
         return score_unseen(self.val, scored_on, self.model.trained_on, self.measure) if self.val else None
+
+    def inherit_score(self) -> None:
+        """Where nothing was held out, set `inherited_results` if an earlier model's score says enough."""
 
     def _calibrated(self, score: Score) -> Score:
         spec, metrics = self.objective.spec, score.metrics
@@ -151,10 +191,18 @@ class SupervisedMethod(Method):
         return classifier_report(self.predictor(self.objective.network), self.samplers[-1].source, self.scores)
 
     def lineage(self) -> dict[str, Any]:
-        return for_lineage(self.scores)
+        entry = for_lineage(self.scores)
+        if self.inherited_results:
+            results = self.inherited_results
+            entry |= {"validation_images": results["count"], "results": results, "scored_on": "teacher"}
+        return entry
 
     def unused_settings(self) -> Unused:
         config = self.config
+        if not self.objective.frozen_norms:
+            yield "freeze_norms", "it is for batch norms that come from --init, and are not frozen already"
+        if len(self.samplers) == 1:
+            yield "unlabeled_share", "it needs both labelled --data and --unlabeled"
         if not config.augment.operations:
             yield "augment.magnitude", "RandAugment is off, as --augment.operations is 0"
         if self.inputs.sources.validation(config.data, config.val):

@@ -47,5 +47,5 @@ def scale_head(network: Any, scale: float) -> None:
 
 
 def _likeliest_errors(scores: Scores) -> torch.Tensor:
-    runners_up = scores.logits.masked_fill(scores.targets, -math.inf).argmax(dim=1, keepdim=True)
+    runners_up = scores.logits.masked_fill(scores.targets > 0.5, -math.inf).argmax(dim=1, keepdim=True)
     return torch.zeros_like(scores.logits, dtype=torch.float32).scatter(1, runners_up, 1.0)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from maekit.common.files import atomic, cache_folder, digest
-from maekit.inference.predictor import Pooling, Predictor
+from maekit.inference.predictor import Output, Predictor
 from maekit.models.adapt import head_names
 from maekit.models.checkpoint import weights_checksum
 
@@ -22,13 +22,14 @@ _FILE_BYTES = 2**25
 class FeatureCache:
     """An image is known by its bytes, so a copy in another folder or a part of a set costs nothing."""
 
-    def __init__(self, predictor: Predictor, pool: Pooling) -> None:
+    def __init__(self, predictor: Predictor, pool: Output) -> None:
         spec, network = predictor.model.spec, predictor.network
         self.folder = cache_folder("features")
+        unread = () if pool == "logits" else head_names(network)  # so a probe shares its encoder's features
         self.prefix = digest(
             _VERSION,
             [spec.architecture, spec.args, asdict(spec.preprocessing), pool, predictor.precision],
-            weights_checksum(network, without=head_names(network)),  # a probe shares its encoder's features
+            weights_checksum(network, without=unread),
             [getattr(module, "eps", None) for module in network.modules() if hasattr(module, "eps")],
         )
 

@@ -18,7 +18,7 @@ from maekit.data.sources.content import stored_checksums
 from maekit.data.sources.labels import class_ids
 from maekit.data.sources.source import Source
 from maekit.inference.feature_cache import FeatureCache
-from maekit.inference.predictor import Pooling, Predictor
+from maekit.inference.predictor import Output, Predictor
 from maekit.models.spec import ModelSpec
 
 _CHUNK = 4096
@@ -58,7 +58,7 @@ class Features:
         """Mapped anew for each chunk, so that the pages do not add up in memory."""
         parts = [np.empty((0, self.width), np.float32)]
         parts += [_mapped(self.file, self.width)[positions[i : i + _CHUNK]] for i in range(0, len(positions), _CHUNK)]
-        return torch.from_numpy(np.concatenate(parts)).to(self.device)
+        return torch.from_numpy(np.concatenate(parts)).to(self.device, non_blocking=True)
 
     def chunks(self) -> Iterator[Chunk]:
         is_small = len(self) * (self.width + self.class_count) <= _VALUES_IN_MEMORY
@@ -76,7 +76,7 @@ class Features:
             yield Chunk(self.vectors(positions), targets, torch.from_numpy(positions))
 
 
-def features_of(predictor: Predictor, source: Source, pool: Pooling = "model") -> Features:
+def features_of(predictor: Predictor, source: Source, pool: Output = "model") -> Features:
     """Of every image that can be read. This process does all the work, whatever the others do."""
     cache = FeatureCache(predictor, pool)
     keys = stored_checksums(source)
@@ -109,7 +109,7 @@ def features_of(predictor: Predictor, source: Source, pool: Pooling = "model") -
     return Features(file, width, no_labels, np.flatnonzero(found), predictor.runtime.device)
 
 
-def labelled_features(predictor: Predictor, source: Source, spec: ModelSpec, pool: Pooling = "model") -> Features:
+def labelled_features(predictor: Predictor, source: Source, spec: ModelSpec, pool: Output = "model") -> Features:
     """With the source's labels, as the class ids of `spec`."""
     ids = class_ids(source, spec.classes, spec.label_aliases())
     cells = np.fromiter(((row, ids[name]) for row, names in enumerate(source.labels()) for name in names), (int, 2))
@@ -117,14 +117,14 @@ def labelled_features(predictor: Predictor, source: Source, spec: ModelSpec, poo
     return replace(features_of(predictor, source, pool), labels=labels)
 
 
-def share_features(predictor: Predictor, source: Source) -> None:
+def share_features(predictor: Predictor, source: Source, pool: Output = "model") -> None:
     """Each process puts a part into the cache, where the first then finds them all if they share one."""
     runtime = predictor.runtime
     if runtime.world_size > 1:
         own = np.arange(source.count) * runtime.world_size // source.count == runtime.rank
         if own.any():
             with suppress(MaekitError):  # the first process meets the same fault, and reports it to all
-                features_of(predictor, source.select(own))
+                features_of(predictor, source.select(own), pool)
         runtime.gather(None)
 
 

@@ -33,14 +33,16 @@ class LinearHead:
         head = heads(network)[0]
         return cls(head.weight.detach().flatten(1), head.bias.detach())
 
+    def __call__(self, vectors: Tensor) -> Tensor:
+        return F.linear(vectors, self.weight, self.bias)
+
     def on_host(self) -> Self:
         return replace(self, weight=self.weight.cpu(), bias=self.bias.cpu())
 
     def scores(self, features: Features) -> Iterator[Scores]:
         for chunk in features.chunks():
             for rows in torch.arange(len(chunk.vectors)).split(max(1, SCORES_AT_ONCE // len(self.bias))):
-                logits = F.linear(chunk.vectors[rows], self.weight, self.bias)
-                yield Scores(logits, chunk.targets[rows], chunk.positions[rows])
+                yield Scores(self(chunk.vectors[rows]), chunk.targets[rows], chunk.positions[rows])
 
     @torch.no_grad()
     def put_into(self, network: Any) -> None:

@@ -23,10 +23,11 @@ SCORED_ON = {
     "test": "test images",
     "validation": "validation images that chose nothing",
     "cross-validation": "images in cross-validation",
+    "teacher": "images that its teacher held out, as a cautious estimate",
     "selection": "validation images that also chose the weights, so it is not an estimate",
     "training": "images whose labels were learnt from, so it is not an estimate",
 }
-ESTIMATES = ("test", "validation", "cross-validation")
+ESTIMATES = ("test", "validation", "cross-validation", "teacher")
 _Z = 1.959964  # 95% of a normal distribution lies within this many deviations
 
 
@@ -110,6 +111,11 @@ def interval(percent: float, count: float) -> tuple[float, float]:
     centre = (share + spread / 2) / (1 + spread)
     half = math.sqrt(share * (1 - share) * spread + spread**2 / 4) / (1 + spread)
     return min(percent, max(0.0, 100 * (centre - half))), max(percent, min(100.0, 100 * (centre + half)))
+
+
+def accuracy_results(top1: float, count: int) -> dict[str, float]:
+    low, high = interval(top1, count)
+    return {"count": count, "top1": top1, "top1_low": low, "top1_high": high}
 
 
 def with_interval(results: Mapping[str, float], name: str = "top1") -> str:

@@ -1,6 +1,7 @@
 """Running a model over a source, batch by batch. Every command that uses a model starts here."""
 
 import math
+import timeit
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -21,6 +22,7 @@ from maekit.runtime.devices import Runtime
 from maekit.runtime.failures import explained_failures
 
 Pooling = Literal["model", "mean"]
+Output = Pooling | Literal["logits"]
 _BATCH_PIXELS = {"cpu": 16 * 224**2, "cuda": 256 * 224**2}
 _CLOSE_CALL = 0.1  # between logits
 _LARGEST_BATCH = {"cpu": 128, "cuda": 2048}
@@ -94,7 +96,15 @@ class Predictor:
         with torch.no_grad():
             return self.network.forward_head(self._features(images))  # the head in fp32, for unrounded scores
 
-    def pooled(self, images: Tensor, pooling: Pooling = "model") -> Tensor:
+    def speed(self) -> float:
+        """Images per second through the network alone: the quicker of two batches."""
+        count = self.batch_size if self.runtime.on_gpu else max(1, self.batch_size // 4)
+        images = torch.zeros(count, *self.model.spec.input_shape, device=self.runtime.device)
+        return count / min(timeit.repeat(lambda: self.quick_logits(images).cpu(), number=1, repeat=2))
+
+    def pooled(self, images: Tensor, pooling: Output = "model") -> Tensor:
+        if pooling == "logits":
+            return self.quick_logits(images)
         if pooling == "mean":
             return self.patch_tokens(images).mean(dim=1)
         with torch.no_grad():

@@ -22,14 +22,15 @@ _BIAS_TABLE = ".relative_position_bias_table"
 _USUAL_SIDE = 224
 
 
-def sensible_size(model: Model, name: str) -> Size:
+def sensible_size(model: Model, name: str | None = None) -> Size:
     """Published encoders such as DINOv2 state the largest size that they have seen, which is many times slower."""
     spec, patch = model.spec, getattr(getattr(model.network, "patch_embed", None), "patch_size", None)
     is_published_vit = patch and hasattr(model.network, "pos_embed") and not spec.lineage and not spec.classes
     if not patch or not is_published_vit or min(spec.image_size) < 2 * _USUAL_SIDE:
         return spec.image_size
     side = round(_USUAL_SIDE / patch[0]) * patch[0]
-    say(f"{name} is run at {side} px, not its {max(spec.image_size)}, which is far slower. --image_size changes that.")
+    if name:
+        say(f"{name} is run at {side} px, as its own {max(spec.image_size)} is far slower. See --image_size.")
     return side, side
 
 
@@ -38,7 +39,7 @@ def with_preprocessing(model: Model, preprocessing: Preprocessing) -> Model:
     spec = replace(model.spec, preprocessing=preprocessing)
     if spec.input_shape == model.spec.input_shape:
         return replace(model, spec=spec)
-    adapted = Model(spec, build(spec).eval(), trained_on=model.trained_on)
+    adapted = replace(model, spec=spec, network=build(spec).eval(), decoder={})
     transfer(model, adapted, "The model")
     return adapted
 

@@ -18,7 +18,7 @@ from maekit.models.spec import FORMAT_VERSION, Model, ModelSpec, as_tuples, requ
 
 CONFIG, WEIGHTS, DECODER, HISTORY = "config.json", "model.safetensors", "decoder.safetensors", "history.json"
 CARD, PICKLED_WEIGHTS, PREPROCESSOR = "README.md", "pytorch_model.bin", "preprocessor_config.json"
-_TRAINED_ON = "trained_on.u64"
+_TRAINED_ON, _HELD_OUT = "trained_on.u64", "held_out.scores"
 
 
 def save_model(model: Model, folder: Path, history: list[dict[str, Any]] | None = None) -> None:
@@ -31,6 +31,8 @@ def save_model(model: Model, folder: Path, history: list[dict[str, Any]] | None 
             save_weights(model.decoder, scratch / DECODER)
         if len(model.trained_on):
             model.trained_on.astype("<u8").tofile(scratch / _TRAINED_ON)
+        if model.held_out:
+            save_weights(model.held_out, scratch / _HELD_OUT)
         if history:
             (scratch / HISTORY).write_text(json.dumps(history) + "\n")
 
@@ -105,7 +107,7 @@ def read_timm_folder(folder: Path, config: dict[str, Any], origin: str) -> Model
     model = Model(spec, network, load_file(folder / DECODER) if (folder / DECODER).exists() else {})
     if (folder / _TRAINED_ON).exists():
         model = replace(model, trained_on=np.fromfile(folder / _TRAINED_ON, "<u8"))
-    return model
+    return replace(model, held_out=load_file(folder / _HELD_OUT)) if (folder / _HELD_OUT).exists() else model
 
 
 def _preprocessing(

@@ -11,6 +11,7 @@ import timm
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from maekit.common.clock import clock_stopped
 from maekit.common.errors import MaekitError, first_line, require
 from maekit.data.images.geometry import Size
 from maekit.models.checkpoint import VERSION_KEY, read_tensors
@@ -102,7 +103,8 @@ def _download(name: str, image_size: Size | None) -> Model:
     require(is_id and not Path(repository).parent.exists(), f"The model {name} does not exist. Check the path.")
 
     try:
-        folder = _fetch_at_one_commit(repository)
+        with clock_stopped():
+            folder = _fetch_at_one_commit(repository)
     except hub.errors.GatedRepoError:
         raise MaekitError(
             f"{repository} is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN."

@@ -69,6 +69,13 @@ class ModelSpec:
         return self.preprocessing.channels, *self.image_size
 
     @property
+    def is_published(self) -> bool:
+        """Whether it is, or descends from, weights from elsewhere that need only a light touch. MAE's need more."""
+        if self.pretraining or any(entry["stage"] in ("mae", "simmim") for entry in self.lineage):
+            return False
+        return self.base_model is not None or not self.lineage or self.lineage[0].get("from_weights", False)
+
+    @property
     def is_plain_vit(self) -> bool:
         """A ViT as the original paper has it: no registers, layer scale or distillation token."""
         return bool(re.fullmatch(r"(vit|deit)_(tiny|small|base|large|huge)_patch\d+_\d+", self.architecture))
@@ -118,6 +125,8 @@ class Model:
     decoder: dict[str, Tensor] = field(default_factory=dict)
     # Checksums of the images whose labels it has learnt from, also through its starting weights or a teacher.
     trained_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    # The `logits` and `targets` behind its stated score, with the `checksums` of their images.
+    held_out: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def parameter_count(self) -> int:

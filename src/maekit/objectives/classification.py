@@ -76,16 +76,6 @@ class LinearProbe(Objective):
         self._fold()
         return {"loss": self.label_loss(logits, batch.targets)}
 
-    @torch.no_grad()
-    def start_from(self, weight: Tensor, bias: Tensor, mean: Tensor, scale: Tensor) -> None:
-        """Take over a head that reads plain features, whose mean and inverse deviation are given."""
-        assert self.norm.running_var is not None and self.norm.running_mean is not None
-        variance = torch.where(scale > 0, scale**-2, 0)
-        self.norm.running_mean.copy_(mean)
-        self.norm.running_var.copy_(variance)
-        self.head.weight.copy_(weight * (variance + self.norm.eps).sqrt())
-        self.head.bias.copy_(bias + weight @ mean)
-
     def head_parameters(self) -> list[nn.Parameter]:
         return list(self.head.parameters())
 

@@ -1,7 +1,7 @@
 """What the trainer needs from the mathematics of a method."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,13 @@ class Objective(nn.Module, ABC):
         super().__init__()
         self.spec = model.spec
         self.network: Any = model.network  # the plain timm model that is saved
+        self.frozen_norms: list[nn.Module] = []  # they keep their statistics
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for norm in self.frozen_norms:
+            norm.eval()
+        return self
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, Tensor]:

@@ -29,6 +29,8 @@ class TrainConfig(DeviceConfig, ABC):
     """A shipped recipe's name, or a YAML file. Flags beat it. By default, a recipe that suits the data."""
     epochs: float | None = field(default=None, metadata=MAIN)
     """The length of the run, in passes over the data. By default, the recipe's."""
+    minutes: float | None = field(default=None, metadata=MAIN)
+    """The length of the whole command in wall time, instead of epochs. It is turned into steps once."""
 
     steps: int | None = None
     """The length of the run in optimiser steps, instead of epochs."""
@@ -87,9 +89,9 @@ class TrainConfig(DeviceConfig, ABC):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "patch_size", "window_size", "steps", "batch_size", "device_batch_size")
+        require_positive(self, "patch_size", "window_size", "minutes", "steps", "batch_size", "device_batch_size")
         require_positive(self, "validate_every", "log_every", "save_every", "save_minutes", "keep_checkpoints")
-        require(self.epochs is None or self.epochs > 0 or self.may_skip_training, "--epochs must be positive.")
+        require(self.epochs is None or self.epochs > 0 or self.takes_no_steps, "--epochs must be positive.")
         require(self.seed >= 0, "--seed cannot be negative.")
         require(self.ema is None or 0 < self.ema < 1, "--ema must be between 0 and 1, or null for none.")
         require(0 <= self.drop_path < 1, "--drop_path must be at least 0 and below 1.")
@@ -100,7 +102,12 @@ class TrainConfig(DeviceConfig, ABC):
         )
 
     @property
-    def may_skip_training(self) -> bool:
+    def is_timed(self) -> bool:
+        """Whether --minutes sets the length. --steps and --epochs beat it."""
+        return self.minutes is not None and self.steps is None and self.epochs is None
+
+    @property
+    def takes_no_steps(self) -> bool:
         return False
 
     @abstractmethod

@@ -5,11 +5,16 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
 from accelerate.utils import reduce
 from torch import Tensor
+
+from maekit.common.console import say
+
+_FORECAST_AFTER = 4  # seconds
 
 
 class Meter:
@@ -65,3 +70,24 @@ class Meter:
         self._steps = 0
         self._waited = 0.0
         self._since = time.perf_counter()
+
+
+class Forecast:
+    """Says once how long a run should take, as soon as its pace is known."""
+
+    def __init__(self, work: float, silent: bool) -> None:
+        self._work_left = work
+        self._has_spoken = silent
+        self._timed_work = 0.0
+        self._since: float | None = None
+
+    def advance(self, work: float) -> None:
+        self._work_left -= work
+        if self._since is None:  # the first step is not typical
+            self._since = time.perf_counter()
+            return
+        self._timed_work += work
+        if not self._has_spoken and (elapsed := time.perf_counter() - self._since) > _FORECAST_AFTER:
+            self._has_spoken = True
+            left = timedelta(seconds=round(self._work_left * elapsed / self._timed_work))
+            say(f"Training should take about {left} more. --minutes sets another length.")

@@ -43,11 +43,15 @@ class Method:
     val: Source | None = None  # if there is one, `validate` is called
     augment = AugmentConfig()
     replayed_steps: int | None = None  # if set, only this many different batches are made
+    further_training = 0.0  # what `finish` trains, as a multiple of the run itself
+    closing_images = 0  # about how many images `finish` and `report` put through the network
+    is_trial = False  # whether this is a part of another run, as a fold of cross-validation is
 
     def __init__(self, config: TrainConfig, inputs: Inputs, runtime: Runtime) -> None:
         self.config = config
         self.inputs = inputs
         self.runtime = runtime
+        self.ema = config.ema
         self.init_notes: list[str] = []  # what is new or adapted in the weights of --init
 
     @cached_property
@@ -102,6 +106,9 @@ class Method:
     def prepare(self, batch: Batch, state: TrainState) -> Batch:
         """On the device, from pixels to what the objective takes. `state` has the step and the EMA network."""
         return self.augmenter(batch)
+
+    def end_step(self) -> None:
+        """Called on every process after each update, and before any checkpoint of it."""
 
     def validate(self, network: nn.Module) -> Validation:
         """Called on every process, with the weights that would be saved."""

@@ -31,6 +31,8 @@ def _of_optimiser(trainer: Trainer) -> Unused:
     optim, algorithms = trainer.config.optim, trainer.state.optimiser.names
     if trainer.config.steps:
         yield "epochs", "--steps sets the length"
+    if not trainer.config.is_timed:
+        yield "minutes", "--steps or --epochs sets the length"
     if optim.lr is not None:
         yield "optim.base_lr", "--optim.lr sets the learning rate"
     if "Muon" not in algorithms:

@@ -21,6 +21,7 @@ from maekit.report.page import Report, render
 from maekit.report.plots import thinned
 from maekit.runtime.failures import explained_failures
 from maekit.training.identity import deciding_settings, run_identity, settings_yaml
+from maekit.training.length import steps_that_fit
 from maekit.training.method import Method
 from maekit.training.notices import notices
 from maekit.training.run_folder import RunFolder
@@ -32,7 +33,8 @@ from maekit.training.trainer import Trainer
 def run_method(stage: str, method: Method, folder: RunFolder, given: Settings) -> RunFolder:
     """`given` holds the settings that the user chose, as opposed to a shipped recipe."""
     config, runtime = method.config, method.runtime
-    require(config.steps or config.epochs is not None, "Give the length of the run, with --epochs or --steps.")
+    has_length = config.steps or config.minutes or config.epochs is not None
+    require(has_length, "Give the length of the run, with --epochs, --steps or --minutes.")
     require(not config.tracker or find_spec(config.tracker), f"--tracker needs `pip install {config.tracker}`.")
     with ExitStack() as stack, explained_failures("Lower --device_batch_size, or add --activation_checkpointing."):
         runtime.on_first(lambda: stack.enter_context(folder.locked()))
@@ -46,6 +48,8 @@ def run_method(stage: str, method: Method, folder: RunFolder, given: Settings) -
         method.start()
         with announced("Measuring the model on its device."):
             trainer = Trainer(stage, method, folder)
+        if config.is_timed:
+            _fit_to_minutes(trainer, config.minutes or 0)
         for notice in notices(trainer, given):
             say(notice)
         summary = summarise(trainer)
@@ -64,6 +68,15 @@ def run_method(stage: str, method: Method, folder: RunFolder, given: Settings) -
     return folder
 
 
+def _fit_to_minutes(trainer: Trainer, minutes: float) -> None:
+    """Once only, so that a resumed run has the same steps."""
+    runtime, folder = trainer.runtime, trainer.folder
+    if not (plan := runtime.on_first(folder.plan)):
+        plan = {"steps": steps_that_fit(trainer, minutes)}
+        runtime.on_first(lambda: folder.store_plan(plan))
+    trainer.set_length(plan["steps"])
+
+
 def _save_results(trainer: Trainer, summary: dict[str, str], report: Report) -> None:
     method, folder = trainer.method, trainer.folder
     records = folder.metrics()
@@ -75,6 +88,7 @@ def _save_results(trainer: Trainer, summary: dict[str, str], report: Report) -> 
         "steps": trainer.schedule.steps,
         "batch_size": trainer.schedule.batch_size,
         "validation_images": method.val.count if method.val else 0,
+        "from_weights": method.init is not None,
         "results": dict(report.results),
         **method.lineage(),
     }

@@ -17,7 +17,7 @@ from maekit.common.outputs import RUN_FILES, RUN_RECORD, is_run_folder
 from maekit.models.folder import WEIGHTS
 
 FORMAT_VERSION = 2  # from 2 on, images are held out by their content
-_VERSION_KEY = "format_version"
+_VERSION_KEY, _PLAN_KEY = "format_version", "plan"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class RunFolder:
     """Where a training stage leaves its results."""
 
     path: Path
+    has_stages: bool = False  # whether the runs inside it are parts of its own
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -61,7 +62,8 @@ class RunFolder:
 
     def stored_identity(self) -> dict[str, Any] | None:
         """That of the run in this folder, if it has a model or a checkpoint."""
-        if not is_run_folder(self.path) or not (self.model.exists() or any(self.checkpoints.glob("step-*"))):
+        results = ("model", "checkpoints/step-*", f"*/{RUN_RECORD}" if self.has_stages else "model")
+        if not is_run_folder(self.path) or not any(any(self.path.glob(pattern)) for pattern in results):
             return None
         stored = {_VERSION_KEY: 1} | json.loads((self.path / RUN_RECORD).read_bytes())
         require_known_version(str(self.path), stored[_VERSION_KEY], FORMAT_VERSION)
@@ -70,6 +72,13 @@ class RunFolder:
     @property
     def format_version(self) -> int:
         return (self.stored_identity() or {}).get(_VERSION_KEY, FORMAT_VERSION)
+
+    def plan(self) -> dict[str, Any]:
+        """What was decided by the clock when the run began."""
+        return json.loads((self.path / RUN_RECORD).read_bytes()).get(_PLAN_KEY, {})
+
+    def store_plan(self, plan: dict[str, Any]) -> None:
+        write_json(self.path / RUN_RECORD, json.loads((self.path / RUN_RECORD).read_bytes()) | {_PLAN_KEY: plan})
 
     def record(self, metrics: dict[str, Any]) -> None:
         with self._metrics.open("a") as file:
@@ -112,7 +121,8 @@ class RunFolder:
             shutil.rmtree(self.folds, ignore_errors=True)
         for folder in (self.path, self.checkpoints):
             remove_partials(folder)
-        write_json(self.path / RUN_RECORD, {_VERSION_KEY: self.format_version} | identity)
+        plan = {_PLAN_KEY: stored[_PLAN_KEY]} if stored and _PLAN_KEY in stored else {}
+        write_json(self.path / RUN_RECORD, {_VERSION_KEY: self.format_version} | identity | plan)
         write_text(self.path / "config.yaml", settings_yaml)
         return False
 
@@ -139,7 +149,7 @@ class RunFolder:
             f"{name} was {_shown(before.get(name))}, now {_shown(now[name])}" for name in changed[:4]
         )
         advice = "To start afresh, choose a new --out or delete that one."
-        if self.model.exists() and {"epochs", "steps"} & set(changed):
+        if self.model.exists() and {"epochs", "steps", "minutes"} & set(changed):
             advice += f" To train it further on a new schedule, use --init {self.path} and a new --out."
         elif not self.model.exists() and set(changed) <= set(defaults):
             advice += f" To resume it as it was, use --config {self.path / 'config.yaml'}."

@@ -15,7 +15,7 @@ from maekit.objectives.drop_path import skip_dropped_paths
 from maekit.objectives.objective import Objective
 from maekit.runtime.devices import Runtime
 from maekit.runtime.host import tf32_products
-from maekit.training.compilation import should_compile, transformer_blocks
+from maekit.training.compilation import WORK_PER_MINUTE, should_compile, transformer_blocks
 from maekit.training.method import Method
 from maekit.training.microbatches import largest_microbatch, split_batch
 from maekit.training.optim.schedule import Schedule
@@ -32,7 +32,8 @@ class Placement:
 def make_schedule(method: Method) -> Schedule:
     config = method.config
     steps_per_epoch = method.samplers[-1].steps_per_epoch
-    steps = config.steps or math.ceil((config.epochs or 0) * steps_per_epoch * (1 - 1e-12))
+    epochs = 1 if config.epochs is None else config.epochs  # --minutes sets its length later
+    steps = config.steps or math.ceil(epochs * steps_per_epoch * (1 - 1e-12))
     return Schedule(config.optim, sum(sampler.rows for sampler in method.samplers), steps, steps_per_epoch)
 
 
@@ -72,6 +73,8 @@ def place_on_device(method: Method, schedule: Schedule) -> Placement:
         skip_dropped_paths(objective.network)
 
     work = schedule.steps * schedule.batch_size * method.model.parameter_count / runtime.world_size
+    if config.is_timed:
+        work = (config.minutes or 0) * WORK_PER_MINUTE[runtime.device.type]
     image_sizes = 1 + len(set(config.early_sizes))  # each is compiled on its own
     graphs = runtime.on_gpu and config.gpu.graphs
     compiled = bool(transformer_blocks(objective)) and should_compile(config.compile, work / image_sizes, runtime)

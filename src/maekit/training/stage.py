@@ -21,9 +21,11 @@ P = ParamSpec("P")
 class Stage(Command[P, RunFolder]):
     """Settings come in layers, each beating the one before: the defaults, the recipe, and the flags."""
 
-    def __init__(self, name: str, config_type: Callable[P, Any], method_type: type[Method]) -> None:
+    def __init__(
+        self, name: str, config_type: Callable[P, Any], method_for: Callable[[Any, Inputs, Runtime], Method]
+    ) -> None:
         super().__init__(name, config_type, run_method)
-        self.method_type = method_type
+        self.method_for = method_for
 
     def parser(self) -> Parser:
         return Parser(self.name, self.config_type, f"Recipes: {', '.join(recipe_names(self.name))}.")
@@ -36,7 +38,7 @@ class Stage(Command[P, RunFolder]):
         inputs.sources.as_version_1 = folder.format_version == 1
         with Runtime(config) as runtime:
             with announced("Checking the data, and loading the model."):
-                method = self.method_type(config, inputs, runtime)
+                method = self.method_for(config, inputs, runtime)
             return self.run(self.name, method, folder, given)
 
     def configure(self, keywords: Mapping[str, Any]) -> Any:

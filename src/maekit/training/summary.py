@@ -15,8 +15,8 @@ def summarise(trainer: Trainer) -> dict[str, str]:
         "init": method.config.init and "; ".join([method.config.init, *method.init_notes]),
         **method.summary(),
         "devices": runtime.describe(),
-        "batch": _batch(trainer),
-        "schedule": _schedule(trainer),
+        "batch": trainer.schedule.steps and _batch(trainer),
+        "schedule": trainer.schedule.steps and _schedule(trainer),
         "sizes": _sizes(trainer),
         "precision": f"{runtime.precision}, compiled" if trainer.placement.compiled else runtime.precision,
     }

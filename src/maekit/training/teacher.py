@@ -1,8 +1,9 @@
 """The frozen teacher. It stays outside the objective, so it is never trained, shared or saved."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,10 +12,13 @@ from maekit.common.errors import abridged, require
 from maekit.data.augment.augmenter import Normaliser
 from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.sources.labels import match_classes
-from maekit.inference.predictor import Predictor
+from maekit.data.sources.source import Source
+from maekit.inference.features import features_of, share_features
+from maekit.inference.logistic import LinearHead
+from maekit.inference.predictor import Output, Predictor
 from maekit.models.adapt import with_preprocessing
 from maekit.models.checkpoint import weights_checksum
-from maekit.models.spec import Model
+from maekit.models.spec import Model, heads
 from maekit.runtime.devices import Runtime
 
 
@@ -34,6 +38,20 @@ class Teacher:
         self.student_input = Normaliser(student.mean, student.std, runtime.device)
         self.checksum = weights_checksum(model.network)
         self.order = torch.tensor(aligned_classes(model, classes), device=runtime.device)
+
+    def logits_of(self, source: Source) -> Callable[[list[int]], Tensor]:
+        """A function of positions in the source. It runs on the centre of each image that the cache lacks."""
+        network = self.predictor.network
+        pool: Output = "model" if len(heads(network)) == 1 else "logits"  # DeiT's heads read a token each
+        share_features(self.predictor, source, pool)
+        features = features_of(self.predictor, source, pool)
+
+        @torch.no_grad()
+        def logits(positions: list[int]) -> Tensor:
+            vectors = features.vectors(np.array(positions))
+            return (vectors if pool == "logits" else LinearHead.of(network)(vectors))[:, self.order]
+
+        return logits
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits in the student's class order, for the student's view at the teacher's size and normalisation."""

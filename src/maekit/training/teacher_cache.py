@@ -3,6 +3,7 @@
 import math
 import os
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -106,26 +107,21 @@ class OutputCache:
         return logits[:, -1:].expand(-1, self.class_count).scatter(1, ids, logits[:, :-1])
 
 
-def open_cache(method: Method, cache: CacheConfig, teacher: Teacher) -> OutputCache:
+def open_cache(method: Method, cache: CacheConfig, teachers: Sequence[Teacher]) -> OutputCache:
     """The key holds all that decides the teacher's outputs, and nothing of the student but its input."""
     config, runtime, spec = method.config, method.runtime, method.objective.spec
     resized = config.early_sizes and spec.takes_any_size
     require(not resized, "--cache.views replays whole views, so it cannot be used with --early_sizes.")
     batch_size = sum(sampler.rows for sampler in method.samplers)
     class_count = len(spec.classes)
-    teacher_spec = teacher.predictor.model.spec
+    specs = [teacher.predictor.model.spec for teacher in teachers]
     key = digest(
         _CACHE_VERSION,
-        [
-            teacher.checksum,
-            teacher_spec.architecture,
-            teacher_spec.args,
-            asdict(teacher_spec.preprocessing),
-            runtime.precision,
-        ],
+        [(teacher.checksum, teacher.order.tolist()) for teacher in teachers],
+        [(each.architecture, each.args, asdict(each.preprocessing), runtime.precision) for each in specs],
         [(s.source.fingerprint, s.source.modified, s.rows, s.order.lanes) for s in method.samplers],
         [config.seed, asdict(config.crop), asdict(method.augment), asdict(spec.preprocessing)],
-        [teacher.order.tolist(), cache.top_k, keeps_pairs(batch_size, runtime.world_size, config.device_batch_size)],
+        [cache.top_k, keeps_pairs(batch_size, runtime.world_size, config.device_batch_size)],
     )
     folder = Path(cache.folder).expanduser() if cache.folder else cache_folder("teachers")
     # A multi-label teacher may be sure of any number of classes, so all its scores are kept.

@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from maekit.runtime.signals import SaveSignals
 from maekit.training.checkpoints import Checkpoints
 from maekit.training.compilation import compile_blocks
 from maekit.training.gpu import to_device
-from maekit.training.meter import Meter
+from maekit.training.meter import Forecast, Meter
 from maekit.training.method import Method, Validation
 from maekit.training.run_folder import RunFolder
 from maekit.training.setup import make_loader, make_schedule, place_on_device, share_between_processes
@@ -42,20 +43,29 @@ class Trainer:
         self.config = config = method.config
         self.runtime = runtime = method.runtime
 
-        self.schedule = schedule = make_schedule(method)
-        self.loader = make_loader(method, schedule.steps)
-        self.placement = place_on_device(method, schedule)
-        self.state = TrainState(method.objective, config.optim, runtime, config.ema)
+        self.schedule = make_schedule(method)
+        self.set_length(self.schedule.steps)
+        self.placement = place_on_device(method, self.schedule)
+        self.state = TrainState(method.objective, config.optim, runtime, method.ema)
         if self.placement.compiled:  # after the EMA has copied the network
             compile_blocks(method.objective, runtime, self.placement.cuda_graphs)
         self.forward = share_between_processes(method.objective, runtime)
         self.checkpoints = Checkpoints(folder.checkpoints, config.keep_checkpoints)
 
-        self.log_every = config.log_every or max(1, min(50, schedule.steps // 50))
-        usual_gap = math.ceil(max(schedule.steps_per_epoch, schedule.steps / _VALIDATIONS))
-        self.validate_every = config.validate_every or usual_gap
+        self.meter = Meter(self.schedule.batch_size)
+        self.track: Log | None = None  # steps before `train` are a rehearsal, and leave no record
+        self._bar = Bar(stage, 0, hidden=True)
         self.unreadable = Unreadable(sum(sampler.source.count for sampler in method.samplers), config.max_unreadable)
-        self._newly_unreadable: dict[str, str] = {}
+        self.unreadable_since_log: dict[str, str] = {}
+
+    def set_length(self, steps: int) -> None:
+        config = self.config
+        self.schedule = replace(self.schedule, steps=steps)
+        self.loader = make_loader(self.method, steps)
+        self.log_every = config.log_every or max(1, min(50, steps // 50))
+        self.validate_every = config.validate_every or math.ceil(
+            max(self.schedule.steps_per_epoch, steps / _VALIDATIONS)
+        )
 
     def train(self, track: Log) -> None:
         """Train to the end, and leave the weights to keep in the objective's network."""
@@ -65,6 +75,7 @@ class Trainer:
             self.meter = Meter(self.schedule.batch_size, self._resume())
         self._saved_step = state.step
         steps = range(state.step, self.schedule.steps)
+        forecast = Forecast(self._work_left(steps), silent=config.is_timed or self.method.is_trial)
         with (
             SaveSignals(runtime, config.save_minutes * 60) as signals,
             closing(self.loader.load(steps, self.placement.microbatches, runtime.workers, runtime.on_gpu)) as batches,
@@ -73,6 +84,7 @@ class Trainer:
             for step in steps:
                 with self._announced_if_slow(step, steps.start):
                     self.train_step(batches)
+                forecast.advance(self._work(step))
                 stop_signal, save_is_due = signals.poll()
                 if stop_signal:
                     say(f"Saving step {state.step} before stopping (process {os.getpid()}). Ctrl-C again ends it now.")
@@ -93,7 +105,7 @@ class Trainer:
         for rows in self.placement.microbatches:
             with meter.waiting_for_data(), self._saving_if_data_fails():
                 batch = next(batches)  # decoded and cropped, from 0 to 255
-            self._newly_unreadable |= batch.unreadable
+            self.unreadable_since_log |= batch.unreadable
             batch = to_device(batch, runtime.device, self.placement.copy_stream)
             batch = self.method.prepare(batch, state)  # augmented and normalised
 
@@ -107,19 +119,21 @@ class Trainer:
 
         lr = self.schedule(state.step)
         grad_norm = state.update(lr)
+        self.method.end_step()
         meter.end_step(grad_norm)
         self._bar.advance()
 
         validate = self.method.val is not None and self._is_due(self.validate_every)
-        if validate or self._is_due(self.log_every):
-            self._log(lr, validate)
+        if self.track and (validate or self._is_due(self.log_every)):
+            self._log(lr, validate, self.track)
 
     @contextmanager
     def _saving_if_data_fails(self) -> Iterator[None]:
         try:
             yield
         except (MaekitError, OSError):
-            if self.state.step > self._saved_step:  # every process holds the whole state, so the one that fails saves
+            # Every process holds the whole state, so the one that fails saves.
+            if self.track and self.state.step > self._saved_step:
                 self.state.abandon_step()
                 self._write_checkpoint()
             self.checkpoints.wait()
@@ -131,6 +145,15 @@ class Trainer:
             return nullcontext()
         work = "compiling the model, which can take minutes" if self.placement.compiled else "computing them"
         return announced(f"Step {step + 1} is loading its images and {work}.")
+
+    def _work(self, step: int) -> int:
+        """In pixels, which a step's time about follows."""
+        return math.prod(self.loader.size_at(step))
+
+    def _work_left(self, steps: range) -> float:
+        sampled = steps[:: len(steps) // 1000 + 1]
+        mean = sum(map(self._work, sampled)) / max(1, len(sampled))
+        return mean * (len(steps) + self.method.further_training * steps.stop)
 
     def _begin_step(self) -> None:
         # Only drop path and dropout use torch's generator. Seeding it anew each step leaves no state to save.
@@ -144,13 +167,13 @@ class Trainer:
         """Everything is due at the last step."""
         return self.state.step == self.schedule.steps or (every is not None and self.state.step % every == 0)
 
-    def _log(self, lr: float, validate: bool) -> None:
+    def _log(self, lr: float, validate: bool, track: Log) -> None:
         step = self.state.step
         record: dict[str, Any] = {"step": step, "epoch": round(step / self.schedule.steps_per_epoch, 3), "lr": lr}
         record |= self.meter.read()
-        for found in self.runtime.gather(self._newly_unreadable):
+        for found in self.runtime.gather(self.unreadable_since_log):
             self.unreadable.add(found)
-        self._newly_unreadable = {}
+        self.unreadable_since_log = {}
         self._stop_if_diverged()
 
         loss = math.nan if record["loss"] is None else record["loss"]
@@ -163,7 +186,7 @@ class Trainer:
         if self.runtime.rank == 0:
             self.checkpoints.check()
             self.folder.record(record)
-            self.track(record)
+            track(record)
 
     def _validate(self) -> Validation:
         network = self.state.network

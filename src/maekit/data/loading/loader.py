@@ -49,23 +49,28 @@ class TrainLoader:
         largest = max(rows.stop - rows.start for rows in microbatches)
         return build_in_workers(self.build, keys, largest * _image_bytes(self.preprocessing), workers, pin)
 
+    def size_at(self, step: int) -> Size:
+        return next((size for end, size in self.early_sizes if step < end), self.preprocessing.size)
+
     def build(self, key: tuple[int, slice]) -> Batch:
         step, rows = key
-        size = next((size for end, size in self.early_sizes if step < end), self.preprocessing.size)
+        size = self.size_at(step)
         step = self._replayed(step)
         batch_size = sum(sampler.rows for sampler in self.samplers)
         seeds = torch.from_numpy(generator(self.seed, "rows", step).integers(2**63, size=batch_size)[rows])
         crop_draws = iter(uniform(seeds, CROP_DRAWS, _CROP).tolist())
 
         builder = _BatchBuilder(len(seeds), replace(self.preprocessing, size=size), self.class_count)
-        first_row = 0
+        first_row, first_position, positions = 0, 0, []
         for sampler in self.samplers:
             own_rows = slice(max(0, rows.start - first_row), max(0, rows.stop - first_row))
             pictures = LruCache(partial(self._picture, sampler), 2)  # repeats come two images at a time
             for sample in sampler.samples(step, own_rows):
-                self._add(builder, sampler, pictures, sample, next(crop_draws))
+                shard, index = self._add(builder, sampler, pictures, sample, next(crop_draws))
+                positions.append(first_position + int(sampler.source.starts[shard]) + index)
             first_row += sampler.rows
-        return builder.batch(seeds, step=step, first_row=rows.start)
+            first_position += sampler.source.count
+        return replace(builder.batch(seeds), step=step, first_row=rows.start, positions=positions)
 
     def _add(
         self,
@@ -74,7 +79,7 @@ class TrainLoader:
         pictures: LruCache[Sample, AnyPicture],
         sample: Sample,
         draws: list[float],
-    ) -> None:
+    ) -> Sample:
         """The next readable image stands in for a bad one, so that shapes and step counts never change."""
         shard, index = sample
         for _ in range(_STAND_IN_TRIES):
@@ -84,8 +89,10 @@ class TrainLoader:
                 crop = random_crop(picture, builder.size, self.crop, draws, self.preprocessing.squash)
                 if self.decode_on_device and isinstance(picture, Picture) and suits_device(picture):
                     builder.undecoded[picture.data].append(DeviceCrop(len(builder.paths), contents.paths[index], crop))
-                    return builder.add(contents, index, None, sampler.class_ids)
-                return builder.add(contents, index, crop.view(picture, builder.size), sampler.class_ids)
+                    builder.add(contents, index, None, sampler.class_ids)
+                else:
+                    builder.add(contents, index, crop.view(picture, builder.size), sampler.class_ids)
+                return shard, index
             except UnreadableImage as error:
                 builder.unreadable[contents.paths[index]] = str(error)
             index += 1
@@ -186,10 +193,10 @@ class _BatchBuilder:
                 self.targets[row, class_ids[label]] = True
         self.paths.append(contents.paths[index])
 
-    def batch(self, seeds: Tensor, step: int = 0, first_row: int = 0) -> Batch:
+    def batch(self, seeds: Tensor) -> Batch:
         count = len(self.paths)
         images, targets = self.images[:count].permute(0, 3, 1, 2), torch.from_numpy(self.targets[:count])
         if self.to_grey:
             images = grey(images.float()).round().byte()
         undecoded = UndecodedRows(self.undecoded) if self.undecoded else None
-        return Batch(images, targets, seeds, self.paths, self.unreadable, step, first_row, undecoded=undecoded)
+        return Batch(images, targets, seeds, self.paths, self.unreadable, undecoded=undecoded)

@@ -82,6 +82,10 @@ class Sources:
             return None
         return self.with_labels(splits["test"]())
 
+    def test_count(self, text: str | None) -> int:
+        """As far as it is known without opening the split."""
+        return self._datasets[text].counts.get("test", 0) if text in self._datasets else 0
+
     def with_labels(self, source: Source) -> Source:
         """The images that have a label. It is an error if none has."""
         labelled = labelled_part(source)

@@ -1,0 +1,8 @@
+# Fine-tunes published weights on under 10,000 labelled images.
+crop: {min_scale: 0.6}
+label_smoothing: 0.1
+freeze_norms: true
+epochs: 10
+folds: 3
+batch_size: 16
+optim: {lr: 1.0e-4, head_scale: 10, warmup_epochs: 1, clip: 1.0}

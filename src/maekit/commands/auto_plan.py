@@ -1,0 +1,79 @@
+"""What `auto` decides: sizes that suit the time and the machine, and the route that suits the labels."""
+
+from dataclasses import dataclass, replace
+
+from maekit.inference.calibration import calibrated_loss
+from maekit.inference.estimates import averaged, on_shared_images
+from maekit.inference.predictor import Predictor
+from maekit.inference.scores import Scores
+from maekit.models.adapt import sensible_size, with_preprocessing
+from maekit.models.spec import Model
+from maekit.runtime.devices import Runtime
+
+TEACHER_SHARE, FINE_TUNING_SHARE = 0.35, 0.2  # of the time, at the most
+_STUDENT_SHARE = 0.45
+_ENOUGH_TAUGHT, _ENOUGH_VIEWS = 1500, 12_000  # a smaller image is the lesser loss than falling short of these
+_FINE_TUNING_EPOCHS = 45  # about, with its folds
+_TRAINING_COST = 3.5  # of an image, as a multiple of scoring it
+_SHRINKAGES = (3 / 4, 4 / 7, 1 / 2)  # from 224 px: 168, 128 and 112
+_SMALLEST_SHRUNK = 128
+
+
+@dataclass(frozen=True)
+class Plan:
+    teacher_size: int
+    student_size: int
+    taught_images: int  # how many unlabelled images the teacher has time for
+    fine_tuning_minutes: float | None  # none if its usual length fits
+
+
+def make_plan(teacher: Model, student: Model, seconds: float, labels: int, pool: int, runtime: Runtime) -> Plan:
+    """Every process times the models, as the first one's figures must include their sharing of the cores."""
+    teacher_seconds = TEACHER_SHARE * seconds
+    teacher_size, teacher_speed = _largest_size(
+        teacher, (labels + min(pool, _ENOUGH_TAUGHT)) / teacher_seconds, runtime
+    )
+    student_size, student_speed = _largest_size(
+        student, _TRAINING_COST * (_ENOUGH_VIEWS / (_STUDENT_SHARE * seconds) if pool else 0), runtime
+    )
+    fits = _FINE_TUNING_EPOCHS * labels * _TRAINING_COST / student_speed < FINE_TUNING_SHARE * seconds
+    return Plan(
+        teacher_size,
+        student_size,
+        taught_images=max(labels, int(teacher_speed * teacher_seconds) - labels),
+        fine_tuning_minutes=None if fits else round(FINE_TUNING_SHARE * seconds / 60, 2),
+    )
+
+
+def _largest_size(model: Model, wanted_speed: float, runtime: Runtime) -> tuple[int, float]:
+    """The side at which all devices together score that many images a second, or else the smallest; and its speed."""
+    full = min(sensible_size(model))
+    unit = getattr(getattr(model.network, "patch_embed", None), "patch_size", (32,))[0]
+    unit = 32 if model.spec.is_swin else unit
+    sides = [full, *(max(unit, round(full * share / unit) * unit) for share in _SHRINKAGES if full > _SMALLEST_SHRUNK)]
+    for side in sides:
+        sized = with_preprocessing(model, replace(model.spec.preprocessing, size=(side, side)))
+        speed = sum(runtime.gather(Predictor(sized, runtime).speed()))
+        if speed >= wanted_speed:
+            break
+    return side, speed
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    teachers: tuple[int, ...]  # places among the compared models
+    scores: Scores
+    loss: float
+
+
+def compare_routes(frozen: Model, fine_tuned: Model) -> list[Route]:
+    """Best first, by the calibrated loss on images that both held out. With few labels, accuracy is mostly luck."""
+    scores = on_shared_images([frozen, fine_tuned], fine_tuned.spec.classes)
+    routes = []
+    for name, teachers in (
+        {"frozen teacher": (0,), "fine-tuned student": (1,), "both together": (0, 1)}.items() if scores else ()
+    ):
+        mean = averaged([scores[index] for index in teachers])
+        routes.append(Route(name, teachers, mean, calibrated_loss(mean, fine_tuned.spec.multi_label)))
+    return sorted(routes, key=lambda route: route.loss)

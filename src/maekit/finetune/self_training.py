@@ -1,0 +1,59 @@
+"""`classify --unlabeled`: the model also learns from its own guesses, as objectives/pseudo_labels.py picks them."""
+
+from dataclasses import replace
+
+import torch
+
+from maekit.common.errors import require
+from maekit.common.lru import LruCache
+from maekit.data.batch import Batch
+from maekit.data.loading.sampler import Sampler
+from maekit.finetune.from_labels import ClassifyConfig, FromLabels
+from maekit.inference.estimates import on_shared_images, top1_results
+from maekit.models.spec import Model
+from maekit.objectives.classification import LabelLoss
+from maekit.objectives.pseudo_labels import PseudoLabelled
+from maekit.runtime.devices import Runtime
+from maekit.training.inputs import Inputs
+from maekit.training.state import TrainState
+
+_USUAL_EMA = 0.99
+
+
+class SelfTraining(FromLabels):
+    """A moving average of the weights guesses from the plain crop, and the network learns from an augmented one."""
+
+    objective: PseudoLabelled
+
+    def __init__(self, config: ClassifyConfig, inputs: Inputs, runtime: Runtime) -> None:
+        super().__init__(config, inputs, runtime)
+        self.ema = config.ema or _USUAL_EMA
+        self._guessers = LruCache(self.predictor, 1)
+
+    def new_samplers(self) -> list[Sampler]:
+        return self.mixed_samplers(self.train, self.inputs.sources.unlabelled(str(self.config.unlabeled)))
+
+    def new_objective(self, model: Model, label_loss: LabelLoss) -> PseudoLabelled:
+        require(not model.spec.multi_label, "--unlabeled needs one label per image. `maekit distill` takes several.")
+        return self.with_norms_frozen(PseudoLabelled(model, label_loss))
+
+    def prepare(self, batch: Batch, state: TrainState) -> Batch:
+        first = max(0, self.samplers[0].rows - batch.first_row)  # of the unlabelled rows
+        if first < len(batch):
+            guesser = self._guessers[state.network]
+            guesses = self.objective.pseudo_labels(guesser.quick_logits(guesser.normaliser(batch.images[first:])))
+            batch = replace(batch, targets=torch.cat([batch.targets[:first].float(), guesses]))
+        return self.augmenter(batch)
+
+    def end_step(self) -> None:
+        self.objective.end_step()
+
+    def inherit_score(self) -> None:
+        """It is taken to keep at least the accuracy of the classifier that it starts from."""
+        if self.init and self.config.val_share:
+            for scores in on_shared_images([self.init], self.objective.spec.classes):
+                self.inherited_results = top1_results(scores)
+
+    def summary(self) -> dict[str, str]:
+        rows = [sampler.rows for sampler in self.samplers]
+        return super().summary() | {"guesses": f"for {rows[1]} of each {sum(rows)} images, by an average of {self.ema}"}
