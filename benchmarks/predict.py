@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 from benchmarks.race import DEVICE, ON_GPU, Round, lasting_runtime, race
-from maekit.commands.predict import PredictConfig, predictions
 from maekit.data.sources.files import Files, files_source
 from maekit.data.sources.listing import Listing
 from maekit.inference.predictor import Predictor
@@ -24,10 +23,9 @@ def main(photos: Path, model: str = "google/vit-base-patch16-224", images: int =
 
 
 def ours(model: str, folder: Path, files: list[str]) -> Round:
-    config = PredictConfig(model=model, data=str(folder))
     predictor = Predictor(load_model(model), lasting_runtime())
     source = files_source("photos", Files(folder, files, [()] * len(files)))
-    return lambda: len(list(predictions(predictor, source, config)))
+    return lambda: len(list(predictor.predictions(source)))
 
 
 def peer(model: str, folder: Path, files: list[str], batch_size: int, dtype: torch.dtype) -> Round:

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from maekit.common.console import say, show_table
-from maekit.runtime.devices import DeviceConfig, Runtime
+from maekit.runtime.config import DeviceConfig
+from maekit.runtime.devices import Runtime
 
 Round = Callable[[], int]  # does some work, and returns how many images that was
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

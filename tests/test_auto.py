@@ -12,7 +12,8 @@ from maekit import MaekitError
 from maekit.commands import auto, auto_plan
 from maekit.inference.predictor import Predictor
 from maekit.models.spec import Model
-from maekit.runtime.devices import DeviceConfig, Runtime
+from maekit.runtime.config import DeviceConfig
+from maekit.runtime.devices import Runtime
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,8 @@ from maekit.data.augment.augmenter import Normaliser
 from maekit.data.batch import Batch
 from maekit.data.images.preprocessing import Preprocessing
 from maekit.models.spec import Model, ModelSpec, build
-from maekit.runtime.devices import DeviceConfig, Runtime
+from maekit.runtime.config import DeviceConfig
+from maekit.runtime.devices import Runtime
 from maekit.training.inputs import Inputs
 from maekit.training.setup import make_loader
 from maekit.training.teacher import Teacher

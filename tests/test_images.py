@@ -14,11 +14,13 @@ from samples import colour_folders, encoded, jpeg, listing, noisy, read_csv, tra
 import maekit
 from maekit import MaekitError
 from maekit.common.errors import UnreadableImage
+from maekit.data.images.centre import centre_view
 from maekit.data.images.decode import Picture
 from maekit.data.images.geometry import Box
 from maekit.data.images.jpeg import cut, read_layout
 from maekit.data.images.preprocessing import Preprocessing
-from maekit.data.loading.views import CROP_DRAWS, Crop, CropConfig, centre_view, random_crop
+from maekit.data.loading.resize import resize
+from maekit.data.loading.views import CROP_DRAWS, Crop, CropConfig, random_crop
 
 RED = Image.new("RGB", (64, 48), (220, 40, 40))
 GREY = Image.new("RGB", (64, 48), (90, 90, 90))
@@ -192,14 +194,14 @@ def test_the_centre_view_is_timms(shape, size, squash):
     theirs = timm.data.create_transform((3, *size), interpolation="bicubic", crop_mode=crop_mode, normalize=False)(
         image
     )
-    ours = centre_view(Picture(encoded(image, "PNG")), Preprocessing(size, squash=squash))
+    ours = centre_view(Picture(encoded(image, "PNG")), Preprocessing(size, squash=squash), resize)
     torch.testing.assert_close(ours.permute(2, 0, 1).float(), torch.as_tensor(theirs).float(), atol=2, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 5000), (5000, 2)])
 def test_slivers_give_views_of_the_right_size(shape):
     picture = Picture(encoded(Image.new("RGB", shape, "red")))
-    assert centre_view(picture, Preprocessing((16, 16))).shape == (16, 16, 3)
+    assert centre_view(picture, Preprocessing((16, 16)), resize).shape == (16, 16, 3)
     assert random_crop(picture, (16, 16), CropConfig(), [0.99] * CROP_DRAWS).view(picture, (16, 16)).shape == (
         16,
         16,

@@ -24,7 +24,8 @@ from maekit.objectives.mae.positions import sincos_table
 from maekit.objectives.masking import patchify, unpatchify
 from maekit.objectives.pretrained import masked_objective
 from maekit.objectives.simmim import SimMIM
-from maekit.runtime.devices import DeviceConfig, Runtime
+from maekit.runtime.config import DeviceConfig
+from maekit.runtime.devices import Runtime
 from maekit.training.optim.schedule import OptimConfig
 from maekit.training.state import TrainState
 

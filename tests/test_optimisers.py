@@ -7,7 +7,8 @@ from samples import VIT, new_model
 from timm.optim import Lars as TimmLars
 
 from maekit.objectives.classification import Classification, LabelLoss
-from maekit.runtime.devices import DeviceConfig, Runtime
+from maekit.runtime.config import DeviceConfig
+from maekit.runtime.devices import Runtime
 from maekit.training.optim.algorithms import Lars, Muon
 from maekit.training.optim.optimiser import Optimiser
 from maekit.training.optim.schedule import OptimConfig, Schedule

@@ -25,11 +25,12 @@ from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.loading.loader import OrderedLoader
 from maekit.data.loading.pixels import PixelConfig, with_values_of_data
 from maekit.data.loading.profile import Profile
-from maekit.data.loading.scaled import resize_floats
+from maekit.data.loading.resize import resize
 from maekit.data.loading.views import CROP_DRAWS, CropConfig, random_crop
 from maekit.data.sources.sources import Sources
 from maekit.models.load import load_model
-from maekit.runtime.devices import DeviceConfig, Runtime
+from maekit.runtime.config import DeviceConfig
+from maekit.runtime.devices import Runtime
 from maekit.training.teacher import Teacher
 
 RAMP = np.tile(np.linspace(0, 1, 64), (48, 1))
@@ -207,7 +208,7 @@ def test_faint_detail_survives_beside_bright_objects(tmp_path):
 def test_floats_are_resized_as_pillow_does(side):
     band = np.random.default_rng(0).uniform(99, 155, (side, side + 9)).astype("float32")
     expected = Image.fromarray(band).resize((24, 56), Image.Resampling.BICUBIC)
-    assert np.allclose(resize_floats(band[..., None], (56, 24), "bicubic")[..., 0], expected, atol=0.01)
+    assert np.allclose(resize(band[..., None], (56, 24), "bicubic")[..., 0], expected, atol=0.01)
 
 
 def stripes(folder, count=60):

@@ -5,6 +5,7 @@ Each command is a function of the same name, with the command's flags as keyword
     encoder = maekit.mae(data="photos", out="runs/mae")
     classifier = maekit.classify(init=encoder, data="labelled", out="runs/classify", optim={"lr": 1e-3})
     print(maekit.evaluate(model=classifier, data="test").top1)
+    print(maekit.load(classifier).predict("photo.jpg").label)
 """
 
 import gc
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from maekit.commands.suggest import suggest as suggest
     from maekit.finetune.classify import classify as classify
     from maekit.finetune.distill import distill as distill
+    from maekit.inference.loaded import load as load
     from maekit.pretrain.mae import mae as mae
     from maekit.pretrain.simmim import simmim as simmim
 
@@ -58,17 +60,19 @@ COMMANDS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in COMMANDS:
+    if name != "load" and name not in COMMANDS:
         raise AttributeError(f"module 'maekit' has no attribute {name!r}")
     collecting = gc.isenabled()
     gc.disable()  # importing torch makes many objects and little garbage
     try:
         with warnings.catch_warnings():  # libraries add filters as they are imported
-            return getattr(import_module(f"maekit.{COMMANDS[name][0]}"), name)
+            return getattr(
+                import_module("maekit.inference.loaded" if name == "load" else f"maekit.{COMMANDS[name][0]}"), name
+            )
     finally:
         if collecting:
             gc.enable()
 
 
 def __dir__() -> list[str]:
-    return ["MaekitError", *COMMANDS]
+    return ["MaekitError", "load", *COMMANDS]

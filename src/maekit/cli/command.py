@@ -3,15 +3,16 @@
 import gc
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, cast
 
 from maekit.cli.parser import Parser
 from maekit.common.clock import command_clock
 from maekit.common.console import printable
 from maekit.common.errors import MaekitError, require
 from maekit.common.lifetime import end_on_second_interrupt
+from maekit.common.objects import named_objects
 from maekit.common.settings import Settings
 
 P = ParamSpec("P")
@@ -28,21 +29,25 @@ class Command(Generic[P, R]):
         config_type: Callable[P, Any],
         run: Callable[..., R],
         show: Callable[[Any, R], None] | None = None,
+        needs_out: bool = False,
     ) -> None:
-        """`show` prints the result, on the command line only."""
+        """`show` prints the result, and `needs_out` demands --out. Both are for the command line only."""
         self.name = name
         self.config_type = config_type
         self.run = run
         self.show = show
+        self.needs_out = needs_out
         # For `help` and completion in a notebook.
         self.__doc__ = config_type.__doc__
         self.__wrapped__ = config_type
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         require(not args, f"Give {self.name} its settings by name, as in data=...")
-        with command_clock(), warnings.catch_warnings():  # libraries add filters as they are imported
+        # Libraries add warning filters as they are imported.
+        with command_clock(), warnings.catch_warnings(), named_objects(kwargs) as keywords:
             parser = self.parser()
-            return self.execute(parser, parser.from_keywords(kwargs))
+            result: Any = self.execute(parser, parser.from_keywords(keywords))
+            return cast(R, list(result) if isinstance(result, Iterator) else result)  # only a program streams it
 
     def main(self, argv: Sequence[str] | None = None) -> None:
         """Run as a program, in which an error is one line and an exit code."""
@@ -52,6 +57,7 @@ class Command(Generic[P, R]):
         try:
             parser = self.parser()
             flags = parser.from_flags(sys.argv[1:] if argv is None else argv)
+            require(not self.needs_out or flags.get("out") is not None, "Name the file to write with --out.")
             with command_clock(since_import=argv is None):
                 result = self.execute(parser, flags)
             if self.show:

@@ -14,7 +14,7 @@ from maekit.common.clock import seconds_left
 from maekit.common.console import announced, say, show_table
 from maekit.common.errors import MaekitError, require_positive
 from maekit.common.files import digest, write_text
-from maekit.common.settings import EXECUTION, LOCATION, MAIN, flat_fields
+from maekit.common.settings import EXECUTION, LOCATION, MAIN, Given, flat_fields
 from maekit.data.shards.location import without_secrets
 from maekit.data.sources.content import content_digest
 from maekit.data.sources.options import SourceOptions
@@ -29,7 +29,8 @@ from maekit.models.folder import read_history, save_model
 from maekit.models.load import load_model
 from maekit.models.spec import Model
 from maekit.report.page import Report, render
-from maekit.runtime.devices import DeviceConfig, Runtime
+from maekit.runtime.config import DeviceConfig
+from maekit.runtime.devices import Runtime
 from maekit.training.identity import deciding_settings, described, settings_yaml
 from maekit.training.run_folder import RunFolder
 from maekit.training.stage import Stage
@@ -43,19 +44,19 @@ _SHORTEST_STAGE = 0.01  # minutes
 class AutoConfig(DeviceConfig):
     """Make the most accurate small classifier that fits in the time, from a few labels and any unlabelled images."""
 
-    data: str = field(metadata=MAIN | LOCATION)
+    data: Given = field(metadata=MAIN | LOCATION)
     """The labelled images."""
-    unlabeled: str | None = field(default=None, metadata=MAIN | LOCATION)
+    unlabeled: Given | None = field(default=None, metadata=MAIN | LOCATION)
     """Images without labels. By default, those of --data that have none."""
     minutes: float = field(default=10.0, metadata=MAIN)
     """The wall time of the whole command, downloads aside."""
-    out: str = field(default="runs/auto", metadata=MAIN | EXECUTION)
+    out: Given = field(default="runs/auto", metadata=MAIN | EXECUTION)
     """The folder for the model, the report and the runs behind them. The same command resumes it."""
-    student: str = field(default="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", metadata=MAIN | LOCATION)
+    student: Given = field(default="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", metadata=MAIN | LOCATION)
     """The weights that the classifier starts from: a Hub id, or a run or model folder."""
-    teacher: str = field(default="timm/vit_small_patch14_dinov2.lvd142m", metadata=LOCATION)
+    teacher: Given = field(default="timm/vit_small_patch14_dinov2.lvd142m", metadata=LOCATION)
     """The encoder whose frozen features may teach it, such as a `mae` run of your own."""
-    val: str | None = field(default=None, metadata=LOCATION)
+    val: Given | None = field(default=None, metadata=LOCATION)
     """Images to compare the routes and score the model on. By default, cross-validation does that."""
     source: SourceOptions = field(default_factory=SourceOptions)
 

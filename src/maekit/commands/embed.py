@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from maekit.cli.command import Command
-from maekit.commands.config import InferenceConfig, model_for
+from maekit.commands.config import InferenceConfig
+from maekit.commands.fitting import model_for
 from maekit.common.console import say
 from maekit.common.files import atomic
 from maekit.common.outputs import EMBEDDING_COLUMNS, output_file
-from maekit.common.settings import MAIN
+from maekit.common.settings import MAIN, Given
+from maekit.data.batch import Batch
 from maekit.data.sources.source import Source
 from maekit.data.sources.sources import Sources
 from maekit.inference.predictor import Predictor
@@ -28,18 +29,20 @@ _ROW_GROUP_BYTES = 32 * 2**20
 class EmbedConfig(InferenceConfig):
     """Write each image's features to a Parquet file with the columns path and embedding."""
 
-    out: str = field(metadata=MAIN)
-    """A .parquet file."""
+    out: Given | None = field(default=None, metadata=MAIN)
+    """A .parquet file. In Python, without it, an array is returned, with NaN for an image that cannot be read."""
     pool: Literal["model", "mean", "none"] = "model"
     """`model` is what the model's own head would read, `mean` averages the patch tokens, and `none` keeps them all."""
 
 
-def run(config: EmbedConfig) -> Path:
+def run(config: EmbedConfig) -> Any:
     sources = Sources(config.source)
     source = sources.everything(config.data)
-    out = output_file(config.out, ".parquet", sources.files)
+    out = None if config.out is None else output_file(config.out, ".parquet", sources.files)
     with single_process(config, "embed") as runtime:
         predictor = Predictor(model_for(source, config, as_classifier=False), runtime, config.batch_size)
+        if out is None:
+            return _array(predictor, source, config)
         groups = _row_groups(predictor, source, config)
         first = next(groups)  # its schema is the file's
         with atomic(out) as scratch, parquet.ParquetWriter(scratch, first.schema, use_dictionary=False) as writer:
@@ -49,12 +52,25 @@ def run(config: EmbedConfig) -> Path:
     return out
 
 
-def _row_groups(predictor: Predictor, source: Source, config: EmbedConfig) -> Iterator[pa.Table]:
-    waiting = []
+def _features(predictor: Predictor, source: Source, config: EmbedConfig) -> Iterator[tuple[Batch, np.ndarray]]:
     for batch in predictor.batches(source, "embed"):
         images = batch.images
         features = predictor.patch_tokens(images) if config.pool == "none" else predictor.pooled(images, config.pool)
-        waiting.append(_table(batch.paths, features.cpu().numpy()))
+        yield batch, features.cpu().numpy()
+
+
+def _array(predictor: Predictor, source: Source, config: EmbedConfig) -> np.ndarray:
+    rows = np.empty(0)
+    for batch, features in _features(predictor, source, config):
+        rows = rows if rows.size else np.full((source.count, *features.shape[1:]), np.nan, np.float32)
+        rows[batch.seeds.numpy()] = features
+    return rows
+
+
+def _row_groups(predictor: Predictor, source: Source, config: EmbedConfig) -> Iterator[pa.Table]:
+    waiting = []
+    for batch, features in _features(predictor, source, config):
+        waiting.append(_table(batch.paths, features))
         if len(waiting) * features.nbytes > _ROW_GROUP_BYTES:
             yield pa.concat_tables(waiting)
             waiting = []
@@ -69,4 +85,4 @@ def _table(paths: list[str], features: np.ndarray) -> pa.Table:
     return pa.table([[path.encode(errors="backslashreplace").decode() for path in paths], column], EMBEDDING_COLUMNS)
 
 
-embed = Command("embed", EmbedConfig, run)
+embed = Command("embed", EmbedConfig, run, needs_out=True)

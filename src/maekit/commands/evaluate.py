@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from maekit.cli.command import Command
-from maekit.commands.config import InferenceConfig, model_for
+from maekit.commands.config import InferenceConfig, onnx_for
+from maekit.commands.fitting import model_for
 from maekit.common.console import is_first_process, say, show_table
 from maekit.common.errors import require
 from maekit.data.sources.content import checksums
 from maekit.data.sources.sources import EVALUATION, Sources
-from maekit.inference.measure import USUAL_RECALL, measure
+from maekit.inference.loaded import is_onnx
+from maekit.inference.measure import USUAL_RECALL, measure, measure_onnx
 from maekit.inference.metrics import ClassMetrics, Metrics, with_interval
 from maekit.inference.predictor import Predictor
 from maekit.runtime.devices import Runtime
@@ -38,6 +40,9 @@ def run(config: EvaluateConfig) -> Metrics:
     with Runtime(config) as runtime:
         sources = Sources(config.source)
         source = sources.with_labels(sources.open(config.data, EVALUATION))
+        if is_onnx(config.model):
+            require(runtime.world_size == 1, "An ONNX file runs as one process. Start it without a launcher.")
+            return measure_onnx(onnx_for(source, config), source, runtime, config.recall)
         model = model_for(source, config, as_classifier=True)
         if len(model.trained_on) and (seen := np.isin(checksums(source), model.trained_on).sum()):
             say(f"The model has learnt from the labels of {seen:,} of these images, so expect less on new ones.")

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from maekit.cli.command import Command
-from maekit.commands.config import InferenceConfig, model_for
+from maekit.commands.config import InferenceConfig
+from maekit.commands.fitting import model_for
 from maekit.common.console import show_table
 from maekit.common.errors import require, require_positive
 from maekit.common.files import digest
-from maekit.common.settings import EXECUTION, LOCATION, MAIN
+from maekit.common.settings import EXECUTION, LOCATION, MAIN, Given
 from maekit.data.sources.content import content_digest
 from maekit.data.sources.holdout import assign_folds
 from maekit.data.sources.labels import class_ids
@@ -35,9 +36,9 @@ from maekit.training.run_folder import RunFolder
 class ProbeConfig(InferenceConfig):
     """Score a model's frozen features with a linear classifier and nearest neighbours, and save that classifier."""
 
-    out: str | None = field(default=None, metadata=MAIN | EXECUTION)
+    out: Given | None = field(default=None, metadata=MAIN | EXECUTION)
     """A run folder for the linear classifier. Without it, nothing is saved."""
-    val: str | None = field(default=None, metadata=LOCATION)
+    val: Given | None = field(default=None, metadata=LOCATION)
     """Images to score on. By default the source's validation split, or else the scores come from cross-validation."""
     pool: Pooling = "model"
     """`model` is what the model's own head would read, and `mean` averages the patch tokens."""

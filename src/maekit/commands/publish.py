@@ -16,12 +16,14 @@ from maekit.cli.command import Command
 from maekit.common.console import say
 from maekit.common.errors import MaekitError, first_line, require
 from maekit.common.outputs import CURVES, empty_folder
-from maekit.common.settings import MAIN
+from maekit.common.settings import MAIN, Given
 from maekit.data.sources.holdout import unseen_part
 from maekit.data.sources.sources import Sources
 from maekit.inference.measure import measure
 from maekit.inference.metrics import in_words
+from maekit.inference.onnx_model import OnnxModel
 from maekit.inference.predictor import Predictor
+from maekit.models.checkpoint import weights_checksum
 from maekit.models.convert.checks import require_same, trial_images
 from maekit.models.folder import CARD, DECODER, PICKLED_WEIGHTS, PREPROCESSOR, read_history, save_model
 from maekit.models.load import load_model, model_folder, require_classifier
@@ -29,21 +31,25 @@ from maekit.models.spec import Model
 from maekit.report.card import render_card
 from maekit.report.licences import licence_metadata
 from maekit.report.plots import curves
-from maekit.runtime.devices import DeviceConfig, single_process
+from maekit.runtime.config import DeviceConfig
+from maekit.runtime.devices import single_process
 
-_STALE_FILES = {DECODER, CURVES, PICKLED_WEIGHTS, PREPROCESSOR}  # of a model that is replaced
+_ONNX = "model.onnx"
+_STALE_FILES = {DECODER, CURVES, PICKLED_WEIGHTS, PREPROCESSOR, _ONNX}  # of a model that is replaced
 
 
 @dataclass(frozen=True, kw_only=True)
 class PublishConfig:
     """Upload a model and its card to the Hugging Face Hub in one commit, as the user of HF_TOKEN or `hf auth login`."""
 
-    model: str = field(metadata=MAIN)
+    model: Given = field(metadata=MAIN)
     """A run folder, a model folder or a checkpoint file."""
     repo: str = field(metadata=MAIN)
     """The repository on the Hub, as USER/NAME."""
-    test: str | None = None
+    test: Given | None = None
     """Labelled images to score the model on, for the card. Any that it has learnt from are left out."""
+    onnx: Given | None = None
+    """This model's file from `export --preprocess`, to upload with it."""
     public: bool = False
     """Let anyone see it."""
     overwrite: bool = False
@@ -54,7 +60,7 @@ class PublishConfig:
     """The address of a licence that is not on the Hub's list."""
     dry_run: bool = field(default=False, metadata=MAIN)
     """Build and check everything, and upload nothing."""
-    out: str | None = None
+    out: Given | None = None
     """A new folder in which to keep a copy of the upload."""
 
     def __post_init__(self) -> None:
@@ -103,10 +109,14 @@ def _build_upload(config: PublishConfig, folder: Path) -> list[Path]:
     images = trial_images(model.spec, 2)
     with torch.no_grad():
         require_same(load_model(str(folder)).network(images), model.network(images), "The folder to upload")
+    if config.onnx is not None:
+        is_own = OnnxModel(config.onnx).metadata.get("weights") == weights_checksum(model.network)
+        require(is_own, f"{config.onnx} is not this model's export with --preprocess.")
+        shutil.copyfile(Path(config.onnx).expanduser(), folder / _ONNX)
     history = read_history(source) if (source := model_folder(config.model)) else []
     if history:
         curves(history).save(folder / CURVES)
-    card = render_card(model, config.repo, licence, bool(history))
+    card = render_card(model, config.repo, licence, bool(history), config.onnx is not None)
     (folder / CARD).write_text(card, encoding="utf-8")
     return sorted(folder.iterdir())
 

@@ -1,7 +1,7 @@
 """The `reconstruct` command."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 from maekit.cli.command import Command
 from maekit.commands.config import name_misfits
@@ -9,7 +9,7 @@ from maekit.common.console import say
 from maekit.common.errors import require
 from maekit.common.files import atomic
 from maekit.common.outputs import mark_output, output_file
-from maekit.common.settings import MAIN
+from maekit.common.settings import MAIN, Given
 from maekit.data.loading.profile import Profile
 from maekit.data.sources.options import SourceOptions
 from maekit.data.sources.sources import EVALUATION, Sources
@@ -17,7 +17,8 @@ from maekit.inference.predictor import Predictor
 from maekit.models.load import load_model
 from maekit.objectives.pretrained import masked_objective
 from maekit.report.figures import reconstructions
-from maekit.runtime.devices import DeviceConfig, single_process
+from maekit.runtime.config import DeviceConfig
+from maekit.runtime.devices import single_process
 
 _MAX_IMAGES = 256
 
@@ -26,12 +27,12 @@ _MAX_IMAGES = 256
 class ReconstructConfig:
     """Draw images as they are, masked and rebuilt, side by side."""
 
-    model: str = field(metadata=MAIN)
+    model: Given = field(metadata=MAIN)
     """A pretrained model with its decoder: a run folder, a model folder, a checkpoint file or a Hub id."""
-    data: str = field(metadata=MAIN)
+    data: Given = field(metadata=MAIN)
     """The images to choose from."""
-    out: str = field(metadata=MAIN)
-    """A .png file."""
+    out: Given | None = field(default=None, metadata=MAIN)
+    """A .png file. In Python, without it, the picture is returned."""
     count: int = 8
     """How many images, spread over the source."""
     mask_ratio: float | None = None
@@ -44,16 +45,18 @@ class ReconstructConfig:
         require(0 < self.count <= _MAX_IMAGES, f"--count must be from 1 to {_MAX_IMAGES}.")
 
 
-def run(config: ReconstructConfig) -> Path:
+def run(config: ReconstructConfig) -> Any:
     sources = Sources(config.source)
     source = sources.open(config.data, EVALUATION)
-    out = output_file(config.out, ".png", sources.files)
+    out = None if config.out is None else output_file(config.out, ".png", sources.files)
     model = load_model(config.model)
     require(model.decoder, f"{config.model} has no decoder. Name a model that `maekit mae` or `maekit simmim` made.")
     name_misfits(source, model.spec.preprocessing, Profile(source, config.count), check_fit=False)
     with single_process(DeviceConfig(), "reconstruct") as runtime:
         objective = masked_objective(model, config.mask_ratio).to(runtime.device)
         picture = reconstructions(objective, Predictor(model, runtime), source, config.count, config.seed)
+    if out is None:
+        return picture
     with atomic(out) as scratch:
         picture.save(scratch, "PNG")
     mark_output(out)
@@ -61,4 +64,4 @@ def run(config: ReconstructConfig) -> Path:
     return out
 
 
-reconstruct = Command("reconstruct", ReconstructConfig, run)
+reconstruct = Command("reconstruct", ReconstructConfig, run, needs_out=True)

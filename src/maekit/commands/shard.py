@@ -12,7 +12,7 @@ from maekit.common.errors import MaekitError, require, require_positive
 from maekit.common.files import cache_folder, digest, remove_partials, write_json
 from maekit.common.outputs import empty_folder
 from maekit.common.parallel import parallel_map
-from maekit.common.settings import MAIN
+from maekit.common.settings import MAIN, Given
 from maekit.data.images.unreadable import Unreadable
 from maekit.data.shards.encoding import Encoding
 from maekit.data.shards.location import Location
@@ -29,9 +29,9 @@ from maekit.data.sources.sources import Sources
 class ShardConfig:
     """Pack images into shuffled WebDataset shards."""
 
-    data: str = field(metadata=MAIN)
+    data: Given = field(metadata=MAIN)
     """An image folder, a label table, other shards or a Hugging Face data set."""
-    out: str = field(metadata=MAIN)
+    out: Given = field(metadata=MAIN)
     """A new or empty folder."""
     max_side: int | None = field(default=None, metadata=MAIN)
     """Shrink larger images to this many pixels on their longer side: photos as JPEG, and deeper images as TIFF."""

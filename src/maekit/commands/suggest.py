@@ -3,16 +3,17 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from maekit.cli.command import Command
-from maekit.commands.config import InferenceConfig, model_for
+from maekit.commands.config import InferenceConfig
+from maekit.commands.fitting import model_for
 from maekit.common.console import say
 from maekit.common.errors import require
 from maekit.common.outputs import output_file
-from maekit.common.settings import MAIN
+from maekit.common.settings import MAIN, Given
 from maekit.data.sources.content import checksums
 from maekit.data.sources.source import Source, joined
 from maekit.data.sources.sources import Sources
@@ -20,7 +21,7 @@ from maekit.inference.features import features_of
 from maekit.inference.frozen import FrozenClassifier
 from maekit.inference.predictor import Predictor
 from maekit.inference.selection import doubtful_labels, duplicates, typical_images, uncertain_images
-from maekit.report.suggestions import REASONS, Suggestion, write_suggestions
+from maekit.report.suggestions import REASONS, Suggestion, as_rows, write_suggestions
 from maekit.runtime.devices import single_process
 
 _MOST_ROWS = 2000  # of each kind, as the page holds their pictures
@@ -30,27 +31,27 @@ _MOST_ROWS = 2000  # of each kind, as the page holds their pictures
 class SuggestConfig(InferenceConfig):
     """List images to label next, labels that look wrong, and near-duplicates across splits, with a page of pictures."""
 
-    unlabeled: str | None = field(default=None, metadata=MAIN)
+    unlabeled: Given | None = field(default=None, metadata=MAIN)
     """More images to choose from, beside those of --data that have no label."""
     count: int = field(default=50, metadata=MAIN)
     """The most rows of each kind."""
-    out: str = field(metadata=MAIN)
-    """A .csv file. Once its labels are filled in, it is valid --data. The page lies beside it."""
+    out: Given | None = field(default=None, metadata=MAIN)
+    """A .csv file, which is valid --data once it is filled in. In Python, without it, the rows are returned."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 < self.count <= _MOST_ROWS, f"--count must be from 1 to {_MOST_ROWS:,}.")
 
 
-def run(config: SuggestConfig) -> Path:
+def run(config: SuggestConfig) -> Any:
     sources = Sources(config.source)
     splits = {name: open_split() for name, open_split in sources.splits(config.data).items()}
     train = sources.unlabelled(config.data) if "train" not in splits else splits["train"]
     require(not train.label_problem, train.label_problem)
     labelled = sources.with_labels(train) if train.label_counts.labelled else None
     pool = _pool(sources, config, labelled, splits)
-    table = output_file(config.out, ".csv", sources.files, "suggestions")
-    page = output_file(str(table.with_suffix(".html")), ".html", kind="suggestions")
+    table = None if config.out is None else output_file(config.out, ".csv", sources.files, "suggestions")
+    page = table and output_file(str(table.with_suffix(".html")), ".html", kind="suggestions")
 
     with single_process(config, "suggest") as runtime:
         predictor = Predictor(model_for(train, config, as_classifier=False), runtime, config.batch_size)
@@ -60,7 +61,9 @@ def run(config: SuggestConfig) -> Path:
         found = list(_to_label(predictor, pool, classifier, config.count)) if pool else []
         found += _doubtful(classifier, config.count) if classifier else []
         found += _duplicated(predictor, splits, config.count)
-        write_suggestions(found, predictor, table, page)
+        if not table or not page:
+            return as_rows(found)
+        write_suggestions(found, predictor.model.spec.preprocessing, table, page)
     kinds = ", ".join(f"{sum(row.reason == kind for row in found):,} {kind}" for kind in REASONS)
     say(f"Wrote {table} ({kinds}). The pictures are in {page}.")
     return table
@@ -116,4 +119,4 @@ def _duplicated(predictor: Predictor, splits: dict[str, Source], count: int) -> 
     return sorted(found, key=lambda row: -row.score)[:count]
 
 
-suggest = Command("suggest", SuggestConfig, run)
+suggest = Command("suggest", SuggestConfig, run, needs_out=True)

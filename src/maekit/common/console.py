@@ -1,5 +1,6 @@
 """Messages and progress. They go to stderr, from the first process only; results go to stdout."""
 
+import html
 import os
 import re
 import sys
@@ -8,14 +9,14 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
 T = TypeVar("T")
-_PLAIN_LINE_SECONDS = 10
+_PLAIN_LINE_SECONDS, _NOTEBOOK_SECONDS = 10, 0.5
 # `accelerate launch` pipes stderr, so under it the terminal can be reached only through stdout.
 _ON_STDOUT = "ACCELERATE_MIXED_PRECISION" in os.environ and sys.stdout.isatty()
 _QUIET_SECONDS = 5
@@ -27,7 +28,7 @@ class _Console(Console):
         self.quiet = True
 
 
-_console = _Console(stderr=not _ON_STDOUT, markup=False, highlight=False, emoji=False)
+_console = _Console(stderr=not _ON_STDOUT, force_jupyter=False, markup=False, highlight=False, emoji=False)
 
 
 def is_first_process() -> bool:
@@ -65,7 +66,9 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         table.add_column(title, justify="right" if column else "left", overflow="fold")
     for row in rows:
         table.add_row(*(printable(str(cell)) for cell in row))
-    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160).print(table)
+    Console(
+        force_jupyter=False, markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160
+    ).print(table)
 
 
 class Bar:
@@ -78,7 +81,9 @@ class Bar:
         self._note = ""
         self._started = self._last_line = time.monotonic()
         self._hidden = hidden
-        self._live = _console.is_terminal and is_first_process() and not hidden
+        self._in_notebook = "ipykernel" in sys.modules and not hidden
+        self._live = _console.is_terminal and is_first_process() and not hidden and not self._in_notebook
+        self._display: Any = None
         # The note gives way on a narrow terminal.
         note = TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True, ratio=1))
         columns = (title, BarColumn(bar_width=10), MofNCompleteColumn(), TimeRemainingColumn(), note)
@@ -93,6 +98,8 @@ class Bar:
     def __exit__(self, *_: object) -> None:
         if self._live:
             self._progress.stop()
+        if self._display:
+            self._print_line(always=True)
 
     def advance(self, count: int = 1) -> None:
         self._done += count
@@ -107,12 +114,28 @@ class Bar:
 
     def _print_line(self, always: bool = False) -> None:
         now = time.monotonic()
-        if self._live or self._hidden or not (always or now - self._last_line > _PLAIN_LINE_SECONDS):
+        gap = _NOTEBOOK_SECONDS if self._in_notebook else _PLAIN_LINE_SECONDS
+        if self._live or self._hidden or not (always or now - self._last_line > gap):
             return
         self._last_line = now
         pace = (now - self._started) / max(1, self._done - self._done_at_start)
         left = timedelta(seconds=round(pace * (self._total - self._done)))
-        say("  ".join(filter(None, [f"{self._title} {self._done}/{self._total}", self._note, f"{left} left"])))
+        line = "  ".join(filter(None, [f"{self._title} {self._done}/{self._total}", self._note, f"{left} left"]))
+        (self._show_in_notebook if self._in_notebook else say)(line)
+
+    def _show_in_notebook(self, line: str) -> None:
+        """One output, which is changed in place."""
+        from IPython.display import DisplayHandle
+
+        shown = {
+            "text/html": f'<progress value="{self._done}" max="{self._total}"></progress> {html.escape(line)}',
+            "text/plain": line,
+        }
+        if self._display:
+            self._display.update(shown, raw=True)
+        else:
+            self._display = DisplayHandle()
+            self._display.display(shown, raw=True)
 
 
 def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:

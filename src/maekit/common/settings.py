@@ -2,9 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import Field, fields, is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 Settings = dict[str, Any]  # by dotted name, as in `optim.lr`
+
+# A path or a name. From Python it may also be a run, or data in memory, which a command turns into text.
+if TYPE_CHECKING:
+    Given: TypeAlias = Any
+else:
+    Given = str
 
 MAIN = {"main": True}  # nearly everyone needs it, so --help starts with it
 LOCATION = {"location": True}  # names data or weights, which are compared by content and so may move

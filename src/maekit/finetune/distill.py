@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from maekit.common.console import say, show_table
 from maekit.common.errors import MaekitError, require, require_positive
-from maekit.common.settings import LOCATION, MAIN
+from maekit.common.settings import LOCATION, MAIN, Given
 from maekit.data.batch import Batch
 from maekit.data.sources.source import Source, joined
 from maekit.data.sources.sources import TRAINING, UNLABELLED
@@ -19,7 +18,7 @@ from maekit.finetune.comparison import COMPARED_IMAGES, compare
 from maekit.finetune.inherited import inherited_results, set_aside
 from maekit.finetune.supervised import SupervisedConfig, SupervisedMethod
 from maekit.inference.estimates import on_shared_images
-from maekit.inference.scores import probabilities
+from maekit.inference.scores import as_logits, probabilities
 from maekit.models.load import require_classifier
 from maekit.models.spec import ModelSpec, build, distilled_architecture, vit_architecture, vit_shape
 from maekit.objectives.distillation import Distillation, TeacherLoss
@@ -38,9 +37,9 @@ from maekit.training.teacher_cache import CacheConfig, open_cache
 class DistillConfig(SupervisedConfig):
     """Train a student from a teacher, on labelled images, unlabelled ones or both."""
 
-    teacher: str | None = field(default=None, metadata=MAIN | LOCATION)
+    teacher: Given | None = field(default=None, metadata=MAIN | LOCATION)
     """A classifier: a run folder, a model folder, a checkpoint file or a Hub id."""
-    second_teacher: str | None = field(default=None, metadata=LOCATION)
+    second_teacher: Given | None = field(default=None, metadata=LOCATION)
     """Another classifier. The student learns the mean of the two's logits."""
     teacher_once: bool = False
     """Run the teacher once on each image, and use its scores for every view. It suits short runs."""
@@ -91,10 +90,8 @@ class Distill(SupervisedMethod):
         teacher = models[0]
         labelled, unlabelled = self._open_sources()
         self.was_cut = bool(unlabelled and config.unlabeled_count and unlabelled.count > config.unlabeled_count)
-        if unlabelled and self.was_cut:
-            unlabelled = unlabelled.select(
-                np.random.default_rng(0).permutation(unlabelled.count) < (config.unlabeled_count or 0)
-            )
+        if unlabelled and config.unlabeled_count:
+            unlabelled = unlabelled.sample(config.unlabeled_count)
         require(
             all(model.spec.multi_label == teacher.spec.multi_label for model in models),
             "One teacher gives several labels per image, and the other one.",
@@ -150,8 +147,7 @@ class Distill(SupervisedMethod):
         both = torch.cat([batch.targets.float(), probabilities(logits, multi_label)], dim=1)
         batch = self.augmenter(replace(batch, targets=both))
         targets, scores = batch.targets.chunk(2, dim=1)
-        logits = scores.logit(eps=1e-7) if multi_label else scores.clamp_min(1e-30).log()
-        return replace(batch, targets=targets, teacher_logits=logits)
+        return replace(batch, targets=targets, teacher_logits=as_logits(scores, multi_label))
 
     def _teacher_logits_of(self, source: Source) -> Callable[[list[int]], Tensor]:
         lookups = [teacher.logits_of(source) for teacher in self.teachers]
@@ -168,12 +164,7 @@ class Distill(SupervisedMethod):
         if self.cache:
             self.cache.store_arrived(wait=True)
             say(f"The teacher ran on {self.cache.misses:,} batches, and the cache gave {self.cache.hits:,}.")
-        source = self.aside or self.samplers[-1].source
-        source = (
-            self.scores[0].source
-            if self.val
-            else source.select(np.isin(np.arange(source.count), source.spread(COMPARED_IMAGES)))
-        )
+        source = self.scores[0].source if self.val else self.aside or self.samplers[-1].source.sample(COMPARED_IMAGES)
         student = self.predictor(self.objective.network)
         table = compare(self.teachers, self._teacher_logits_of(source), student, source, bool(self.val))
         show_table(table[0], table[1:])

@@ -10,7 +10,7 @@ from torch import nn
 
 from maekit.common.console import say
 from maekit.common.errors import require
-from maekit.common.settings import LOCATION, MAIN
+from maekit.common.settings import LOCATION, MAIN, Given
 from maekit.data.augment.augmenter import AugmentConfig
 from maekit.data.loading.sampler import Sampler
 from maekit.data.sources.content import checksums
@@ -38,7 +38,7 @@ T = TypeVar("T", bound=Objective)
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedConfig(TrainConfig):
-    unlabeled: str | None = field(default=None, metadata=MAIN | LOCATION)
+    unlabeled: Given | None = field(default=None, metadata=MAIN | LOCATION)
     """More images to learn from, which a teacher labels, or in `classify` the model itself."""
     unlabeled_share: float = 0.75
     """The share of each batch that comes from --unlabeled."""

@@ -110,11 +110,15 @@ def features_of(predictor: Predictor, source: Source, pool: Output = "model") ->
 
 
 def labelled_features(predictor: Predictor, source: Source, spec: ModelSpec, pool: Output = "model") -> Features:
-    """With the source's labels, as the class ids of `spec`."""
+    labels = label_matrix(source, spec)  # first, as it refuses unknown classes
+    return replace(features_of(predictor, source, pool), labels=labels)
+
+
+def label_matrix(source: Source, spec: ModelSpec) -> csr_array:
+    """A row for each image, and a column for each class of `spec`."""
     ids = class_ids(source, spec.classes, spec.label_aliases())
     cells = np.fromiter(((row, ids[name]) for row, names in enumerate(source.labels()) for name in names), (int, 2))
-    labels = csr_array((np.ones(len(cells), bool), tuple(cells.T)), (source.count, len(spec.classes)))
-    return replace(features_of(predictor, source, pool), labels=labels)
+    return csr_array((np.ones(len(cells), bool), tuple(cells.T)), (source.count, len(spec.classes)))
 
 
 def share_features(predictor: Predictor, source: Source, pool: Output = "model") -> None:

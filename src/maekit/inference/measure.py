@@ -1,5 +1,6 @@
 """Measuring a classifier, from one small record per image."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from statistics import fmean
@@ -11,12 +12,13 @@ from torch import Tensor
 from maekit.common.errors import abridged, require
 from maekit.data.sources.labels import class_ids
 from maekit.data.sources.source import Source
-from maekit.inference.features import labelled_features
+from maekit.inference.features import label_matrix, labelled_features
 from maekit.inference.histograms import Ranking, ScoreHistograms
 from maekit.inference.logistic import LinearHead
 from maekit.inference.metrics import ClassMetrics, Metrics, Mistake
+from maekit.inference.onnx_model import OnnxModel
 from maekit.inference.predictor import Predictor
-from maekit.inference.scores import Scores, losses, probabilities
+from maekit.inference.scores import Scores, as_logits, losses, probabilities
 from maekit.models.spec import ModelSpec
 from maekit.runtime.devices import Runtime
 
@@ -35,6 +37,7 @@ _RECORD = np.dtype(
 _WORST_MISTAKES = 24
 _LARGEST_MATRIX = 2000  # classes; beyond that the matrix would take gigabytes
 _SAMPLED_LOGITS = 2**21
+_ONNX_ROWS = 64
 _SKEW = 3  # the largest class over the smallest
 _CALIBRATION_BINS = 10
 
@@ -51,6 +54,20 @@ def measure(
     for batch in predictor.batches(source, title, class_ids(source, spec.classes, spec.label_aliases())):
         tally.add(Scores(predictor.logits(batch.images), batch.targets, batch.seeds))
     return tally.metrics(predictor.unreadable, recall)
+
+
+def measure_onnx(model: OnnxModel, source: Source, runtime: Runtime, recall: float = USUAL_RECALL) -> Metrics:
+    spec = ModelSpec("onnx", model.preprocessing, classes=model.classes, multi_label=model.multi_label)
+    tally, labels = Tally(spec, source, runtime), label_matrix(source, spec)
+    outputs = model.over(source, "evaluate")
+    while some := list(itertools.islice(outputs, _ONNX_ROWS)):
+        positions = [position for position, _, _ in some]
+        scores = torch.from_numpy(np.stack([row for _, _, row in some]))
+        logits = as_logits(scores, spec.multi_label)
+        tally.add(
+            Scores(logits, torch.from_numpy(labels[positions].toarray()), torch.tensor(positions)).to(runtime.device)
+        )
+    return tally.metrics(model.unreadable, recall)
 
 
 def measure_from_features(predictor: Predictor, source: Source) -> Metrics:

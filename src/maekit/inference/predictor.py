@@ -17,7 +17,10 @@ from maekit.data.batch import Batch
 from maekit.data.images.unreadable import Unreadable
 from maekit.data.loading.loader import OrderedLoader
 from maekit.data.sources.source import Source
+from maekit.inference.prediction import Prediction
+from maekit.inference.scores import probabilities
 from maekit.models.spec import Model
+from maekit.objectives.logits import head_inputs
 from maekit.runtime.devices import Runtime
 from maekit.runtime.failures import explained_failures
 
@@ -44,9 +47,7 @@ class Predictor:
         self.batch_size = batch_size or max(1, min(_LARGEST_BATCH[runtime.device.type], fitting))
         self.unreadable: dict[str, str] = {}
         # Low precision moves a transformer's scores by about 0.01, but those of a MobileNet by over 0.1.
-        self.precision = (
-            "fp32" if runtime.precision_is_auto and not _is_transformer(self.network) else runtime.precision
-        )
+        self.precision = "fp32" if runtime.precision_is_auto and not is_transformer(self.network) else runtime.precision
 
     def batches(
         self, source: Source, title: str | None, class_ids: Mapping[str, int] | None = None, shared: bool = True
@@ -67,6 +68,13 @@ class Predictor:
                 bar.advance(len(batch) + len(batch.unreadable))
         if not quiet and runtime.world_size == 1:
             unreadable.summarise()
+
+    def predictions(self, source: Source) -> Iterator[Prediction]:
+        spec = self.model.spec
+        for batch in self.batches(source, "predict"):
+            scores = probabilities(self.logits(batch.images), spec.multi_label).cpu().numpy()
+            for row, path in zip(scores, batch.paths, strict=True):
+                yield Prediction.of(row, spec.classes, spec.multi_label, path)
 
     def pick(self, source: Source, positions: list[int]) -> Batch:
         """A few images by their place in the source."""
@@ -112,22 +120,23 @@ class Predictor:
 
     def patch_tokens(self, images: Tensor) -> Tensor:
         """(B, patches, width) in reading order, without class or distillation tokens."""
-        features = self._features(images)
+        features = self._features(images, all_tokens=True)
         if features.ndim == 3:
             return features[:, getattr(self.network, "num_prefix_tokens", 0) :]
         channels_last = getattr(self.network, "output_fmt", "NCHW") == "NHWC"
         return features.flatten(1, 2) if channels_last else features.flatten(2).transpose(1, 2)
 
-    def _features(self, images: Tensor) -> Tensor:
+    def _features(self, images: Tensor, all_tokens: bool = False) -> Tensor:
         with (
             torch.no_grad(),
             self.runtime.autocast() if self.precision != "fp32" else nullcontext(),
             explained_failures("Lower --batch_size, or in training --device_batch_size."),
         ):
-            return tree_map(Tensor.float, self.network.forward_features(images))
+            features = self.network.forward_features(images) if all_tokens else head_inputs(self.network, images)
+            return tree_map(Tensor.float, features)
 
 
-def _is_transformer(network: nn.Module) -> bool:
+def is_transformer(network: nn.Module) -> bool:
     """Attention, and no convolution but the one that embeds the patches."""
     convolutions = sum(isinstance(module, nn.Conv2d) for module in network.modules())
     return convolutions <= 1 and any(hasattr(module, "attn") for module in network.modules())

@@ -36,6 +36,11 @@ def probabilities(logits: Tensor, multi_label: bool) -> Tensor:
     return logits.sigmoid() if multi_label else logits.softmax(dim=1)
 
 
+def as_logits(scores: Tensor, multi_label: bool) -> Tensor:
+    """Logits whose `probabilities` are these scores."""
+    return scores.logit(eps=1e-7) if multi_label else scores.clamp_min(1e-30).log()
+
+
 def losses(logits: Tensor, targets: Tensor, multi_label: bool) -> Tensor:
     """The cross-entropy of each image. With several labels per image, its mean over the classes."""
     if multi_label:

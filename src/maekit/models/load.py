@@ -30,6 +30,7 @@ def load_model(name: str, image_size: Size | None = None) -> Model:
     `image_size` is the size that the user asked for. It settles the size of weights that do not state one.
     """
     path = Path(name).expanduser()
+    require(path.suffix.lower() != ".onnx", f"{name} is an export, which only `predict` and `evaluate` take.")
     try:
         if folder := model_folder(name):
             model = _read_folder(folder, name, image_size)

@@ -1,4 +1,4 @@
-"""A classifier's logits in training. A ViT's head reads only its class tokens, so its last block needs no others."""
+"""A classifier's logits. A ViT's head reads only its class tokens, so its last block needs no others."""
 
 from typing import Any
 
@@ -11,11 +11,18 @@ def training_logits(network: Any, images: Tensor) -> Any:
     """The values and gradients of `network(images)`, in 7% less time for twelve blocks and 12% for six."""
     if not _reads_only_class_tokens(network):
         return network(images)
+    return network.forward_head(head_inputs(network, images))
+
+
+def head_inputs(network: Any, images: Tensor) -> Any:
+    """`forward_features`, or as much of it as `forward_head` reads."""
+    if not _reads_only_class_tokens(network):
+        return network.forward_features(images)
     tokens = network.norm_pre(network.patch_drop(network._pos_embed(network.patch_embed(images))))
     *inner, last = network.blocks
     for block in inner:
         tokens = block(tokens)
-    return network.forward_head(network.norm(_first_outputs(last, tokens, network.num_prefix_tokens)))
+    return network.norm(_first_outputs(last, tokens, network.num_prefix_tokens))
 
 
 def _first_outputs(block: Any, tokens: Tensor, count: int) -> Tensor:

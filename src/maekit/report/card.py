@@ -27,7 +27,7 @@ def as_markdown_text(value: object) -> str:
     return re.sub(r"[<>]|[^\S ]|^ |[\x00-\x1f]", lambda match: f"&#{ord(match[0])};", escaped)
 
 
-def render_card(model: Model, repository: str, licence: dict[str, str], has_curves: bool) -> str:
+def render_card(model: Model, repository: str, licence: dict[str, str], has_curves: bool, has_onnx: bool) -> str:
     spec = model.spec
     scores = from_lineage(spec.lineage[-1]) if spec.lineage else {}
     task = "image-classification" if spec.classes else "image-feature-extraction"
@@ -70,4 +70,5 @@ def render_card(model: Model, repository: str, licence: dict[str, str], has_curv
         classes_listed=_CLASSES_LISTED,
         license=licence.get("license_name", licence["license"]),
         has_curves=has_curves,
+        has_onnx=has_onnx,
     )

@@ -7,20 +7,19 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from maekit.common.files import atomic, write_text
 from maekit.common.lru import LruCache
 from maekit.common.outputs import mark_output
+from maekit.data.images.centre import centre_view, open_picture
 from maekit.data.images.files import IMAGE_EXTENSIONS, checksum, extension
 from maekit.data.images.preprocessing import Preprocessing
-from maekit.data.loading.views import centre_view, open_picture
 from maekit.data.sources.source import Contents, Shard, Source
 from maekit.data.sources.table_file import as_text_cell
-from maekit.inference.predictor import Predictor
 from maekit.report.page import page_template
-from maekit.report.pictures import to_picture
 
 REASONS = {
     "unlabelled": "Label these next",
@@ -40,25 +39,28 @@ class Suggestion:
     twin: tuple[Source, int] | None = None
 
 
-def write_suggestions(suggestions: Sequence[Suggestion], predictor: Predictor, table: Path, page: Path) -> None:
-    """A model's guess is never put in the label column, where it would pass for a person's."""
-    viewer = _Viewer(predictor.model.spec.preprocessing)
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["path", "reason", "label", "score"])
-    figures = []
-    for line, row in enumerate(suggestions, 2):
-        contents, index = viewer.sample(row.source, row.position)
-        path = _path_from(table, contents, index)
-        labels = () if row.reason == "unlabelled" else contents.labels[index]
-        label = (
-            json.dumps(labels, ensure_ascii=False)
-            if row.source.label_counts.multi_label and labels
-            else "".join(labels)
-        )
-        writer.writerow([as_text_cell(path), row.reason, as_text_cell(label), f"{row.score:.4f}"])
-        shown = [viewer.picture(*image) for image in ((row.source, row.position), row.twin) if image]
-        figures.append({"reason": row.reason, "line": line, "label": label, "note": row.note, "pictures": shown})
+def as_rows(suggestions: Sequence[Suggestion], table: Path | None = None) -> list[dict[str, Any]]:
+    """With paths from the table's folder. A guess is never put in `label`, where it would pass for a person's."""
+    samples, rows = _Samples(), []
+    for each in suggestions:
+        contents, index = samples.at(each.source, each.position)
+        labels = () if each.reason == "unlabelled" else contents.labels[index]
+        is_list = labels and each.source.label_counts.multi_label
+        label = json.dumps(labels, ensure_ascii=False) if is_list else "".join(labels)
+        path = _path_from(table, contents, index) if table else contents.paths[index]
+        rows.append({"path": path, "reason": each.reason, "label": label, "score": round(each.score, 4)})
+    return rows
+
+
+def write_suggestions(suggestions: Sequence[Suggestion], preprocessing: Preprocessing, table: Path, page: Path) -> None:
+    text, samples, figures = io.StringIO(), _Samples(), []
+    writer = csv.DictWriter(text, ["path", "reason", "label", "score"], lineterminator="\n")
+    writer.writeheader()
+    for line, (each, row) in enumerate(zip(suggestions, as_rows(suggestions, table), strict=True), 2):
+        writer.writerow(row | {name: as_text_cell(row[name]) for name in ("path", "label")})
+        images = filter(None, [(each.source, each.position), each.twin])
+        pictures = [_picture(*samples.at(*image), preprocessing) for image in images]
+        figures.append(row | {"line": line, "note": each.note, "pictures": pictures})
     write_text(page, page_template("suggestions.html.jinja").render(title=table.name, reasons=REASONS, figures=figures))
     write_text(table, text.getvalue())
     mark_output(page)
@@ -79,24 +81,22 @@ def _path_from(table: Path, contents: Contents, index: int) -> str:
     return os.path.relpath(file.parent.resolve() / file.name, table.parent.resolve())
 
 
-class _Viewer:
-    """Whole images, in the model's range and bands."""
+class _Samples:
+    """Keeps the last few shards open."""
 
-    def __init__(self, preprocessing: Preprocessing) -> None:
-        self.preprocessing = preprocessing
-        self._open: LruCache[int, Contents] = LruCache(lambda key: self._shards[key].open(), 4)
-        self._shards: dict[int, Shard] = {}
+    def __init__(self) -> None:
+        self._open: LruCache[Shard, Contents] = LruCache(lambda shard: shard.open(), 4)
 
-    def sample(self, source: Source, position: int) -> tuple[Contents, int]:
+    def at(self, source: Source, position: int) -> tuple[Contents, int]:
         shard, index = source.locate([position])[0]
-        self._shards[key := id(source.shards[shard])] = source.shards[shard]
-        return self._open[key], index
+        return self._open[source.shards[shard]], index
 
-    def picture(self, source: Source, position: int) -> tuple[Image.Image, str]:
-        contents, index = self.sample(source, position)
-        picture = open_picture(contents.read(index), self.preprocessing)
-        zoom = _SIDE / max(picture.height, picture.width)
-        size = max(1, round(picture.height * zoom)), max(1, round(picture.width * zoom))
-        pixels = centre_view(picture, replace(self.preprocessing, size=size, squash=True, crop_pct=1.0))
-        bands = list(self.preprocessing.shown_bands) if self.preprocessing.value_range else [0, 1, 2]
-        return to_picture(pixels.permute(2, 0, 1)[bands].float()), contents.paths[index]
+
+def _picture(contents: Contents, index: int, preprocessing: Preprocessing) -> tuple[Image.Image, str]:
+    """The whole image, in the model's range and bands, and its path."""
+    picture = open_picture(contents.read(index), preprocessing)
+    zoom = _SIDE / max(picture.height, picture.width)
+    size = max(1, round(picture.height * zoom)), max(1, round(picture.width * zoom))
+    pixels = centre_view(picture, replace(preprocessing, size=size, squash=True, crop_pct=1.0))
+    bands = list(preprocessing.shown_bands) if preprocessing.value_range else [0, 1, 2]
+    return Image.fromarray(pixels[..., bands].round().astype("uint8")), contents.paths[index]

@@ -3,17 +3,16 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from accelerate.utils import broadcast_object_list, gather_object
 from joblib import cpu_count
 from torch import nn
 
-from maekit.common.errors import MaekitError, require, require_positive
-from maekit.common.settings import EXECUTION
+from maekit.common.errors import MaekitError, require
+from maekit.runtime.config import DeviceConfig
 from maekit.runtime.host import keeping_freed_memory, torch_settings
 from maekit.runtime.processes import join_processes, under_launcher
 
@@ -24,33 +23,22 @@ _MAX_WORKERS = 16
 _DEVICE_FILES = Path("/dev")
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeviceConfig:
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = field(default="auto", metadata=EXECUTION)
-    """`auto` is bf16 where the hardware has it, fp16 on older GPUs and fp32 on other CPUs."""
-    workers: int | None = field(default=None, metadata=EXECUTION)
-    """Loader processes for each device. By default, what the cores allow."""
-    threads: int | None = field(default=None, metadata=EXECUTION)
-    """Compute threads for each process. By default, its share of the cores."""
-
-    def __post_init__(self) -> None:
-        require(self.workers is None or self.workers >= 0, "--workers cannot be negative.")
-        require_positive(self, "threads")
-
-
 class Runtime:
     """Where a command runs. Inside `with`, the process is also tuned for it."""
 
-    def __init__(self, config: DeviceConfig) -> None:
+    def __init__(self, config: DeviceConfig, alone: bool = False) -> None:
+        """A runtime that is `alone` ignores any launcher, and leaves no trace in the process."""
         cpu_asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
         self.on_gpu = torch.cuda.is_available() and not cpu_asked
         self.local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if not cpu_asked:
-            _require_usable_gpus(self.local_processes)
-        processes = join_processes(self.on_gpu)
-        self.device: torch.device = processes.device if self.on_gpu else torch.device("cpu")
-        self.rank: int = processes.process_index
-        self.world_size: int = processes.num_processes
+        self.device = torch.device("cuda" if self.on_gpu else "cpu")
+        self.rank, self.world_size = 0, 1
+        if not alone:
+            if not cpu_asked:
+                _require_usable_gpus(self.local_processes)
+            processes = join_processes(self.on_gpu)
+            self.device = processes.device if self.on_gpu else self.device
+            self.rank, self.world_size = processes.process_index, processes.num_processes
         self.precision = _precision(config.precision, self.on_gpu)
         self.precision_is_auto = config.precision == "auto"
 

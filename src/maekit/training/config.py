@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from maekit.common.errors import require, require_positive
-from maekit.common.settings import EXECUTION, LOCATION, MAIN
+from maekit.common.settings import EXECUTION, LOCATION, MAIN, Given
 from maekit.data.loading.pixels import PixelConfig
 from maekit.data.loading.views import CropConfig
 from maekit.data.sources.options import SourceOptions
-from maekit.runtime.devices import DeviceConfig
+from maekit.runtime.config import DeviceConfig
 from maekit.training.gpu import GpuConfig
 from maekit.training.inputs import Inputs
 from maekit.training.optim.schedule import OptimConfig
@@ -19,11 +19,11 @@ _LARGEST_SIDE = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(DeviceConfig, ABC):
-    data: str | None = field(default=None, metadata=MAIN | LOCATION)
+    data: Given | None = field(default=None, metadata=MAIN | LOCATION)
     """Shards, an image folder, a label table, a URL or a Hugging Face data set."""
-    out: str | None = field(default=None, metadata=MAIN | EXECUTION)
+    out: Given | None = field(default=None, metadata=MAIN | EXECUTION)
     """The run folder; runs/STAGE by default. The same command resumes it."""
-    init: str | None = field(default=None, metadata=MAIN | LOCATION)
+    init: Given | None = field(default=None, metadata=MAIN | LOCATION)
     """Weights to start from: a run folder, a model folder, a checkpoint file or a Hub id."""
     config: str | None = field(default=None, metadata=MAIN | EXECUTION)
     """A shipped recipe's name, or a YAML file. Flags beat it. By default, a recipe that suits the data."""
@@ -36,7 +36,7 @@ class TrainConfig(DeviceConfig, ABC):
     """The length of the run in optimiser steps, instead of epochs."""
     batch_size: int = 256
     """The global batch, over all devices and accumulation."""
-    val: str | None = field(default=None, metadata=LOCATION)
+    val: Given | None = field(default=None, metadata=LOCATION)
     """Images to validate on. By default the validation split of --data, if it has one."""
     validate_every: int | None = None
     """Steps between validations. By default ten in all, and at most one per epoch."""

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import html
 import json
 import shutil
 from collections.abc import Iterator
@@ -29,6 +30,13 @@ class RunFolder:
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+    def _repr_html_(self) -> str | None:
+        """A notebook shows the report."""
+        if not self.report.exists():
+            return None
+        page = html.escape(self.report.read_text(encoding="utf-8"))
+        return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 40rem; border: 0"></iframe>'
 
     @property
     def model(self) -> Path:

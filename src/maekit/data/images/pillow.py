@@ -59,18 +59,20 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode[0] in "IF"
 
 
-def decode_image(image: Image.Image, turn: bool = True) -> np.ndarray:
+def decode_image(image: Image.Image, turn: bool = True, in_place: bool = True) -> np.ndarray:
     """(H, W, 3) uint8, or for a deep grey image its (H, W) values."""
     is_large = image.width * image.height > (Image.MAX_IMAGE_PIXELS or math.inf)
     try:
         with _pillow_limit_lifted() if is_large else nullcontext():
             image.load()
-        if turn:
+        if turn and in_place:
             ImageOps.exif_transpose(image, in_place=True)
+        elif turn and orientation(image) != 1:
+            image = ImageOps.exif_transpose(image)
         if is_deep(image):
             return np.asarray(image)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return np.array(image.convert("RGB"))
+        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
     except Exception as error:
         raise UnreadableImage(f"cut short or damaged ({first_line(error)})") from None

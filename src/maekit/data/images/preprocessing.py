@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 from maekit.data.images.geometry import Size
 
@@ -38,6 +38,26 @@ class Preprocessing:
         if count == self.channels:
             return self
         return replace(self, mean=(fmean(self.mean),) * count, std=(fmean(self.std),) * count, value_range=None)
+
+    def to_metadata(self) -> dict[str, Any]:
+        """As an ONNX file states it."""
+        return {
+            "image_size": self.size,
+            "crop_pct": self.crop_pct,
+            "crop_mode": "squash" if self.squash else "center",
+            "interpolation": self.interpolation,
+            **({"value_range": self.value_range} if self.value_range else {"scale": 1 / 255}),
+            "mean": self.mean,
+            "std": self.std,
+        }
+
+    @classmethod
+    def from_metadata(cls, stated: dict[str, Any]) -> Self:
+        value_range = tuple((low, high) for low, high in stated.get("value_range", ())) or None
+        size, mean, std = (tuple(stated[name]) for name in ("image_size", "mean", "std"))
+        return cls(
+            size, mean, std, value_range, stated["crop_pct"], stated["crop_mode"] == "squash", stated["interpolation"]
+        )
 
     def describe(self) -> str:
         parts = [f"{self.channels} channel(s)", describe_range(self.value_range) if self.value_range else "8 bits"]

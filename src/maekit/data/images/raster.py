@@ -8,7 +8,7 @@ import numpy as np
 from maekit.common.errors import MaekitError, UnreadableImage, first_line
 from maekit.data.images.files import check_pixels
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _LARGEST_VALUE = 1e30  # beyond it, a float is one of the usual marks for no data
 
 
@@ -60,7 +60,7 @@ def with_bands(values: np.ndarray, count: int) -> np.ndarray:
     if (len(values), count) == (1, 3):
         return values.repeat(3, axis=0)
     if (len(values), count) == (3, 1):
-        return np.tensordot(_LUMA, values, 1)[None]
+        return np.tensordot(LUMA, values, 1)[None]
     raise UnreadableImage(f"it has {len(values)} band(s), and the model takes {count}")
 
 

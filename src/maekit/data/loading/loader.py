@@ -15,13 +15,15 @@ from maekit.common.lru import LruCache
 from maekit.common.rng import purpose, uniform
 from maekit.data.augment.randaugment import grey
 from maekit.data.batch import Batch, Batches
+from maekit.data.images.centre import AnyPicture, centre_view, open_picture
 from maekit.data.images.decode import Picture
 from maekit.data.images.geometry import Size
 from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.loading.device_decode import DeviceCrop, UndecodedRows, suits_device
 from maekit.data.loading.order import generator
+from maekit.data.loading.resize import resize
 from maekit.data.loading.sampler import Sampler
-from maekit.data.loading.views import CROP_DRAWS, AnyPicture, CropConfig, centre_view, open_picture, random_crop
+from maekit.data.loading.views import CROP_DRAWS, CropConfig, random_crop
 from maekit.data.loading.workers import build_in_workers
 from maekit.data.sources.source import Contents, Labels, Source
 
@@ -153,7 +155,7 @@ class OrderedLoader:
             contents = self._contents[shard]
             try:
                 picture = open_picture(contents.read(index), self.preprocessing)
-                builder.add(contents, index, centre_view(picture, self.preprocessing), self.class_ids)
+                builder.add(contents, index, centre_view(picture, self.preprocessing, resize), self.class_ids)
                 kept.append(position)
             except UnreadableImage as error:
                 builder.unreadable[contents.paths[index]] = str(error)
@@ -166,6 +168,11 @@ class OrderedLoader:
         return self.source.open_shard(shard)
 
 
+def as_channels(images: Tensor, channels: int) -> Tensor:
+    """8-bit pictures are decoded in colour, also for a grey model."""
+    return images if images.shape[1] == channels else grey(images.float()).round().byte()
+
+
 def _image_bytes(preprocessing: Preprocessing) -> int:
     return math.prod(preprocessing.size) * preprocessing.channels * (4 if preprocessing.value_range else 1)
 
@@ -173,7 +180,7 @@ def _image_bytes(preprocessing: Preprocessing) -> int:
 class _BatchBuilder:
     def __init__(self, capacity: int, preprocessing: Preprocessing, class_count: int) -> None:
         self.size = preprocessing.size
-        self.to_grey = preprocessing.channels == 1 and not preprocessing.value_range
+        self.channels = preprocessing.channels
         if preprocessing.value_range:  # laid out as the views are
             self.images = torch.empty(capacity, preprocessing.channels, *self.size).permute(0, 2, 3, 1)
         else:
@@ -196,7 +203,6 @@ class _BatchBuilder:
     def batch(self, seeds: Tensor) -> Batch:
         count = len(self.paths)
         images, targets = self.images[:count].permute(0, 3, 1, 2), torch.from_numpy(self.targets[:count])
-        if self.to_grey:
-            images = grey(images.float()).round().byte()
+        images = as_channels(images, self.channels)
         undecoded = UndecodedRows(self.undecoded) if self.undecoded else None
         return Batch(images, targets, seeds, self.paths, self.unreadable, undecoded=undecoded)

@@ -32,7 +32,7 @@ class Profile:
     @cached_property
     def headers(self) -> list[Header]:
         found = []
-        for data in self._files(min(_HEADERS, self.images)):
+        for data in self.files(min(_HEADERS, self.images)):
             with suppress(UnreadableImage):
                 found.append(read_header(data))
         return found
@@ -79,7 +79,7 @@ class Profile:
         if channels not in self._samples:
             generator = np.random.default_rng(0)
             found, decoded = [np.empty((channels, 2, 0), np.float32)], 0
-            for data in self._files(self.images):
+            for data in self.files(self.images):
                 with suppress(UnreadableImage):
                     values, nodata = read_values(data)
                     _, height, width = values.shape
@@ -92,7 +92,7 @@ class Profile:
             self._samples[channels] = np.concatenate(found, axis=2)
         return self._samples[channels]
 
-    def _files(self, count: int) -> Iterator[bytes]:
+    def files(self, count: int) -> Iterator[bytes]:
         """Of remote shards only the first is read, to spare downloads."""
         shards = self.source.shards[:1] if self.source.shards[0].cache_share else self.source.shards
         shards = shards[:: -(-len(shards) // (_SHARDS if self.source.shuffled else _HEADERS))]

@@ -65,6 +65,16 @@ def open_parquet(name: str, folder: Path, paths: Sequence[str], options: SourceO
     return replace(_splits(name, loaded, options), files=[folder / path for path in paths])
 
 
+def open_loaded(name: str, loaded: Any, options: SourceOptions) -> Dataset:
+    """A `Dataset` or `DatasetDict`. One that was shuffled or selected from holds only indices into another."""
+    parts = dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
+    require(all(hasattr(part, "data") for part in parts.values()), f"{name} streams. Load it without streaming.")
+    flat = {
+        split: part if part._indices is None else part.with_format().flatten_indices() for split, part in parts.items()
+    }
+    return _splits(name, flat, options)
+
+
 def open_hub_dataset(name: str, options: SourceOptions) -> Dataset:
     """`name` is `owner/data`, or `owner/data/subset`."""
     owner, repository, *subset = name.split("/")
@@ -97,7 +107,7 @@ def _splits(name: str, loaded: Any, options: SourceOptions) -> Dataset:
         if (column := columns.split_column([options.label_field])) and len(set(stated := columns.splits(column))) > 1:
             whole = cache(partial(_source, name, str(split), part, options))
             return Dataset(
-                {split: partial(_rows_of, whole, stated, split) for split in Counter(stated)}, Counter(stated)
+                {split: partial(rows_of, whole, stated, split) for split in Counter(stated)}, Counter(stated)
             )
     usual = usual_names(list(map(str, parts)))
     names = {split: f"{name}:{split}" if len(parts) > 1 else name for split in parts}
@@ -107,7 +117,7 @@ def _splits(name: str, loaded: Any, options: SourceOptions) -> Dataset:
     )
 
 
-def _rows_of(whole: Callable[[], Source], stated: list[str], split: str) -> Source:
+def rows_of(whole: Callable[[], Source], stated: list[str], split: str) -> Source:
     return replace(whole().select(np.array(stated) == split), name=f"{whole().name}:{split}")
 
 
@@ -151,7 +161,7 @@ def _source(name: str, split: str, dataset: Any, options: SourceOptions) -> Sour
         name,
         [Rows(table, image_field, names, labels, groups)],
         digest(names, labels, sizes),
-        digest([Path(file["filename"]).stat().st_mtime_ns for file in dataset.cache_files]),
+        digest([Path(file["filename"]).stat().st_mtime_ns for file in dataset.cache_files] or dataset._fingerprint),
         known_classes=classes,
         label_origin=column.origin if column else "",
         label_problem=problem,

@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from maekit.common.errors import MaekitError, require
+from maekit.common.objects import object_named
 from maekit.common.outputs import is_embeddings
 from maekit.data.images.files import IMAGE_EXTENSIONS, extension
 from maekit.data.shards.location import Location, is_url, without_secrets
 from maekit.data.shards.manifest import MANIFEST, UNFINISHED
-from maekit.data.sources import arrow, folders, tars
+from maekit.data.sources import arrow, folders, memory, tars
 from maekit.data.sources.digits import DIGITS, digits_folder
 from maekit.data.sources.listing import Listing
 from maekit.data.sources.options import SourceOptions
@@ -22,6 +23,8 @@ _FILE_KINDS = IMAGE_EXTENSIONS | TABLE_EXTENSIONS | {"tar", "gz", "tgz", "parque
 
 def discover(text: str, options: SourceOptions) -> Dataset:
     require(text.strip(), "The data source is an empty string. Check the variable that should hold it.")
+    if (held := object_named(text)) is not None:
+        return memory.open_object(text, held, options)
     if is_url(text):
         if tars.is_tar(without_secrets(text).rstrip("}")):
             return tars.open_tar_pattern(text, options)

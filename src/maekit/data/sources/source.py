@@ -111,6 +111,10 @@ class Source:
         for shard in self.shards:
             yield from shard.open().labels
 
+    def sample(self, count: int) -> Self:
+        """At most that many of the images, and always the same ones."""
+        return self if count >= self.count else self.select(np.random.default_rng(0).permutation(self.count) < count)
+
     def select(self, chosen: np.ndarray) -> Self:
         """The samples that a mask over the whole source picks. The classes stay as they are."""
         masks = np.split(chosen, self.starts[1:-1])

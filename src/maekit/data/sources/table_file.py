@@ -19,7 +19,7 @@ from maekit.data.sources.columns import Columns
 from maekit.data.sources.labels import find_field
 
 TABLE_EXTENSIONS = frozenset(["csv", "tsv", "txt", "jsonl", "ndjson"])
-_PATH_FIELDS = ("file_name", "filename", "path", "file", "filepath", "file_path", "image", "image_path", "image_name")
+PATH_FIELDS = ("file_name", "filename", "path", "file", "filepath", "file_path", "image", "image_path", "image_name")
 _FORMULA_START = r"[=+\-@\t\r]"
 _TITLE_LINES, _SAMPLE_LINES = 20, 200
 _SPACES = " "  # as a delimiter, any run of them
@@ -112,7 +112,7 @@ def _usual_header(sample: list[str], image_field: str | None) -> _Shape | None:
     """The first line that some delimiter splits into cells of which one has a file column's name."""
     if image_field and image_field.isdecimal():
         return None
-    names = [image_field.strip().lower().replace(" ", "_")] if image_field else _PATH_FIELDS
+    names = [image_field.strip().lower().replace(" ", "_")] if image_field else PATH_FIELDS
     for number, line in enumerate(sample[:_TITLE_LINES]):
         for delimiter in sorted(",;\t|", key=line.count, reverse=True):
             cells = _cells(line, delimiter)
@@ -173,7 +173,7 @@ def _read_json_lines(file: Path, image_field: str | None, names_image: NamesImag
     columns = Columns(
         str(file), {name: [record.get(name) for record in records.values()] for name in names}, list(records)
     )
-    if found := columns.find(image_field, _PATH_FIELDS, "image_field"):
+    if found := columns.find(image_field, PATH_FIELDS, "image_field"):
         return columns, found
     scores = {name: _score(cells[:_SAMPLE_LINES], names_image) for name, cells in columns.cells.items()}
     if not any(count for count, *_ in scores.values()):

@@ -49,20 +49,10 @@ def write_onnx(model: Model, file: Path) -> None:
     graph = proto.graph
     for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output, *graph.initializer):
         del part.metadata_props[:]  # stack traces, with the paths of this machine
-    preprocessing = spec.preprocessing
-    described = {
-        "image_size": spec.image_size,
-        "crop_pct": preprocessing.crop_pct,
-        "crop_mode": "squash" if preprocessing.squash else "center",
-        "interpolation": preprocessing.interpolation,
-        **({"value_range": preprocessing.value_range} if preprocessing.value_range else {"scale": 1 / 255}),
-        "mean": preprocessing.mean,
-        "std": preprocessing.std,
-    }
     activation = "none" if not spec.classes else "sigmoid" if spec.multi_label else "softmax"
     metadata = {
         "labels": json.dumps(spec.classes),
-        "preprocessing": json.dumps(described),
+        "preprocessing": json.dumps(spec.preprocessing.to_metadata()),
         "activation": activation,
     }
     onnx.helper.set_model_props(proto, metadata | ({"license": spec.license} if spec.license else {}))

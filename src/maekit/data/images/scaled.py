@@ -3,16 +3,11 @@
 from functools import lru_cache
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from maekit.data.images.decode import read_values
-from maekit.data.images.geometry import Box, Size
+from maekit.data.images.geometry import Box
 from maekit.data.images.preprocessing import Range
 from maekit.data.images.raster import as_floats, with_bands
-
-_SMALL_SIDE = 128  # up to here, two matrix products are about twice as quick as torch's resize
 
 
 class ScaledPicture:
@@ -26,6 +21,10 @@ class ScaledPicture:
     def pixels(self, spare: float = 1.0) -> np.ndarray:
         return self.part(Box(0, 0, self.height, self.width))
 
+    def stored_values(self) -> np.ndarray:
+        """(bands, H, W) float32, before scaling, with NaN where there is no data."""
+        return with_bands(as_floats(self._values, self._nodata), len(self._low))
+
     def part(self, box: Box, spare: float = 1.0) -> np.ndarray:
         """(H, W, bands) float32. In memory each band is a plane, which is the quicker way to resize floats."""
         values = as_floats(self._values[:, box.top : box.bottom, box.left : box.right], self._nodata)
@@ -36,23 +35,7 @@ class ScaledPicture:
         return np.minimum(values, 255, out=values).transpose(1, 2, 0)
 
 
-def resize_floats(pixels: np.ndarray, size: Size, mode: str) -> Tensor:
-    planes = torch.from_numpy(pixels).permute(2, 0, 1)
-    _, height, width = planes.shape
-    if max(height, width) <= _SMALL_SIDE:
-        planes = _weights(height, size[0], mode).T @ (planes @ _weights(width, size[1], mode))
-    else:
-        planes = F.interpolate(planes[None], size, mode=mode, antialias=True)[0]
-    return planes.clamp_(0, 255).permute(1, 2, 0)
-
-
 @lru_cache(maxsize=16)
 def _low_and_scale(value_range: tuple[Range, ...]) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.array(value_range).T[..., None, None]
     return low.astype(np.float32), (255 / (high - low)).astype(np.float32)
-
-
-@lru_cache(maxsize=4 * _SMALL_SIDE)
-def _weights(before: int, after: int, mode: str) -> Tensor:
-    """(before, after): what each pixel of a line gives to each of the resized line."""
-    return F.interpolate(torch.eye(before)[None, None], (before, after), mode=mode, antialias=True)[0, 0]
