@@ -46,6 +46,33 @@ def classify_time(sets: Path, out: Path, model: str = VIT_TINY, size: int = 128,
     _show(["seconds", "classify", "timm"], rows)
 
 
+def auto(
+    sets: Path,
+    out: Path,
+    model: str = VIT_TINY,
+    teacher: str = DINOV2,
+    size: int = 128,
+    names: tuple[str, ...] = SETS,
+    draws: int = 3,
+    minutes: float = 10,
+) -> None:
+    """`auto` as a whole command from an empty cache, beside the tuned timm fine-tune of its student at `size`."""
+    rows = []
+    for name in names:
+        for draw in range(draws):
+            folder = out / "auto" / f"{Path(model).name}-{minutes:g}-{name}-{draw}"
+            if not (folder / "seconds").exists():
+                flags = {"data": sets / name / f"labelled_{draw}", "unlabeled": sets / name / "photos", "out": folder}
+                flags |= {"student": model, "teacher": teacher, "minutes": minutes}
+                with tempfile.TemporaryDirectory() as scratch:
+                    seconds = command_seconds("-m", "maekit", "auto", *as_flags(flags), env=_empty_cache(scratch))
+                (folder / "seconds").write_text(str(seconds))
+            peer = Peer(sets / name, model, size, out).test_top1(draw)
+            taken = float((folder / "seconds").read_text()) / 60
+            rows.append((f"{name} {draw}", taken, *_honesty(folder / "model", sets / name), peer))
+    _show(["auto", "minutes", *_HONESTY, "timm's test"], rows)
+
+
 def probe(
     sets: Path, out: Path, model: str = VIT_TINY, size: int = 128, names: tuple[str, ...] = SETS, draws: int = 3
 ) -> None:

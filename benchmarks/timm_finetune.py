@@ -23,18 +23,12 @@ _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _BF16 = _DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported()
 
 
-def finetune(weights: str, size: int, data: Path, lr: float, steps: int, out: Path, start: Path | None = None) -> None:
-    """Train on every label with AdamW, crops and flips, and save the last weights.
-
-    Args:
-        start: A state dict to use in place of the published one.
-    """
+def finetune(weights: str, size: int, data: Path, lr: float, steps: int, out: Path) -> None:
+    """Train on every label with AdamW, crops and flips, and save the last weights."""
     torch.manual_seed(0)
     timm.layers.set_fused_attn(_DEVICE == "cuda")
     images = ImageDataset(str(data))
     model, view = _model(weights, size, len(images.reader.class_to_idx))
-    if start:
-        load_checkpoint(model, str(start), strict=False)
     images.transform = create_transform(**view, is_training=True, scale=(0.5, 1), color_jitter=None)
     head = set(model.get_classifier().parameters())
     body = [parameter for parameter in model.parameters() if parameter not in head]

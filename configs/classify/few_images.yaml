@@ -1,4 +1,4 @@
-# Fine-tunes --init on under 10,000 labelled images.
+# Fine-tunes an MAE or SimMIM encoder on under 10,000 labelled images.
 # Measured on CIFAR-10, 300 labels: 76.4% from ViT-B.
 crop: {min_scale: 0.5}
 augment: {operations: 2, magnitude: 5}

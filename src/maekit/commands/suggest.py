@@ -20,10 +20,11 @@ from maekit.data.sources.sources import Sources
 from maekit.inference.features import features_of
 from maekit.inference.frozen import FrozenClassifier
 from maekit.inference.predictor import Predictor
-from maekit.inference.selection import doubtful_labels, duplicates, typical_images, uncertain_images
+from maekit.inference.selection import doubtful_labels, duplicates, look_alike, typical_images, uncertain_images
 from maekit.report.suggestions import REASONS, Suggestion, as_rows, write_suggestions
 from maekit.runtime.devices import single_process
 
+_CANDIDATES = 3  # pairs whose pixels are compared, for each row
 _MOST_ROWS = 2000  # of each kind, as the page holds their pictures
 
 
@@ -109,13 +110,16 @@ def _duplicated(predictor: Predictor, splits: dict[str, Source], count: int) -> 
     """Of each pair, the row names the image that is nearer to training."""
     ordered = sorted(splits.keys() - {"unlabeled"}, key=lambda name: (name != "train", name == "test", name))
     features = {name: features_of(predictor, splits[name]) for name in ordered if len(ordered) > 1}
-    found = [
-        Suggestion(
-            "duplicate", splits[first], pick.position, pick.score, f"also in {second}", (splits[second], pick.other)
-        )
-        for first, second in itertools.combinations(ordered, 2)
-        for pick in duplicates(features[first], features[second], count)
-    ]
+    found = []
+    for first, second in itertools.combinations(ordered, 2):
+        smaller, larger = sorted([second, first], key=lambda name: splits[name].count)
+        for pick in duplicates(features[smaller], features[larger], _CANDIDATES * count):
+            places = {smaller: pick.position, larger: pick.other}
+            if look_alike(*(predictor.pick(splits[name], [place]).images[0] for name, place in places.items())):
+                twin = splits[second], places[second]
+                found.append(
+                    Suggestion("duplicate", splits[first], places[first], pick.score, f"also in {second}", twin)
+                )
     return sorted(found, key=lambda row: -row.score)[:count]
 
 

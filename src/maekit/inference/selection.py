@@ -17,7 +17,8 @@ from maekit.inference.scores import probabilities
 _MOST_CLUSTERED = 20_000
 _CANDIDATES = 5  # uncertain images for each that is chosen
 _NEIGHBOURS = 8
-_DUPLICATE = 0.5  # the distance to the closest image, as a share of that to the eighth closest
+_THUMBNAIL, _ALIKE = 16, 0.8  # pixels, and the correlation of two copies' thumbnails
+_DUPLICATE = 0.55  # the distance to the closest image, as a share of that to the eighth closest
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,10 @@ def doubtful_labels(classifier: FrozenClassifier, count: int) -> list[Pick]:
 
 
 def duplicates(features: Features, others: Features, count: int) -> list[Pick]:
-    """Images far closer to one of the others than to any more. A score is the cosine similarity."""
+    """Images far closer to one of the others than to any more, which is telling if the others are many.
+
+    A score is the cosine similarity.
+    """
     picks: list[Pick] = []
     for chunk in features.chunks():
         similarity, positions = nearest(chunk.vectors, others, _NEIGHBOURS)
@@ -83,6 +87,13 @@ def duplicates(features: Features, others: Features, count: int) -> list[Pick]:
         )
         picks = heapq.nlargest(count, [*picks, *map(Pick, *found)], key=lambda pick: pick.score)
     return picks
+
+
+def look_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether two (C, H, W) images agree in their pixels, either way round. Features alone match any two of a kind."""
+    one, other = (F.adaptive_avg_pool2d(image.mean(dim=0, keepdim=True), _THUMBNAIL) for image in (first, second))
+    correlations = torch.corrcoef(torch.stack([one, other, other.flip(2)]).flatten(1))[0, 1:]
+    return torch.equal(first, second) or bool(correlations.max() > _ALIKE)
 
 
 def _cluster_centres(vectors: Tensor, count: int) -> tuple[list[int], list[float]]:
