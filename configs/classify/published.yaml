@@ -3,6 +3,6 @@ crop: {min_scale: 0.6}
 label_smoothing: 0.1
 freeze_norms: true
 epochs: 10
-folds: 3
+folds: 4
 batch_size: 16
 optim: {lr: 1.0e-4, head_scale: 10, warmup_epochs: 1, clip: 1.0}

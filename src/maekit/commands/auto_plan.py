@@ -13,7 +13,7 @@ from maekit.runtime.devices import Runtime
 TEACHER_SHARE, FINE_TUNING_SHARE = 0.35, 0.2  # of the time, at the most
 _STUDENT_SHARE = 0.45
 _ENOUGH_TAUGHT, _ENOUGH_VIEWS = 1500, 12_000  # a smaller image is the lesser loss than falling short of these
-_FINE_TUNING_EPOCHS = 45  # about, with its folds
+_FINE_TUNING_EPOCHS = 42  # about, with its folds
 _TRAINING_COST = 3.5  # of an image, as a multiple of scoring it
 _SHRINKAGES = (3 / 4, 4 / 7, 1 / 2)  # from 224 px: 168, 128 and 112
 _SMALLEST_SHRUNK = 128

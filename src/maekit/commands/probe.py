@@ -116,10 +116,11 @@ def _identity(config: ProbeConfig, model: Model, train: Source, val: Source | No
 
 
 def _with_scores(result: ProbeResult, score: Score, knn: Metrics) -> ProbeResult:
-    linear = score.metrics
-    result = replace(result, scored_on=score.scored_on, count=linear.count, linear_top1=linear.top1)
-    result = replace(result, top1=linear.top1, top1_low=linear.top1_low, top1_high=linear.top1_high)
-    return replace(result, knn_top1=knn.top1, knn_top1_low=knn.top1_low, knn_top1_high=knn.top1_high)
+    linear, nearest = score.results, knn.results(score.scored_on)
+    values: dict[str, Any] = {"scored_on": score.scored_on, "count": linear["count"], "linear_top1": linear["top1"]}
+    for name in ("top1", "top1_low", "top1_high"):
+        values |= {name: linear[name], f"knn_{name}": nearest[name]}
+    return replace(result, **values)
 
 
 def _save(config: ProbeConfig, probe: FrozenClassifier, scores: list[Score], folder: RunFolder) -> None:

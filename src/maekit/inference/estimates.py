@@ -28,6 +28,10 @@ class Score:
     source: Source
     metrics: Metrics
 
+    @property
+    def results(self) -> dict[str, float]:
+        return self.metrics.results(self.scored_on)
+
 
 def score_unseen(source: Source, scored_on: str, trained_on: np.ndarray, measure: Measure) -> Score:
     """Images that the model has learnt from are left out, or if there are no others, named as what they are."""
@@ -75,7 +79,7 @@ def averaged(scores: Sequence[Scores]) -> Scores:
 def top1_results(scores: Scores, kept: float = 1.0) -> dict[str, float]:
     """`kept` is the share of that accuracy which is claimed."""
     top1 = 100 * kept * float(scores.targets.gather(1, scores.logits.argmax(dim=1, keepdim=True)).double().mean())
-    return accuracy_results(top1, len(scores))
+    return accuracy_results(top1, len(scores), "teacher")
 
 
 def for_lineage(scores: Sequence[Score]) -> dict[str, Any]:
@@ -83,8 +87,8 @@ def for_lineage(scores: Sequence[Score]) -> dict[str, Any]:
     if not scores:
         return {}
     first = scores[0]
-    entry = {"validation_images": first.metrics.count, "results": first.metrics.results(), "scored_on": first.scored_on}
-    return entry | ({"test_results": scores[-1].metrics.results()} if scores[-1].scored_on == "test" else {})
+    entry = {"validation_images": first.metrics.count, "results": first.results, "scored_on": first.scored_on}
+    return entry | ({"test_results": scores[-1].results} if scores[-1].scored_on == "test" else {})
 
 
 def from_lineage(entry: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:

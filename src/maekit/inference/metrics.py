@@ -28,6 +28,8 @@ SCORED_ON = {
     "training": "images whose labels were learnt from, so it is not an estimate",
 }
 ESTIMATES = ("test", "validation", "cross-validation", "teacher")
+# Folds share their training images, so their errors vary more than independent ones would (Bates et al., 2021).
+_FOLD_VARIANCE = 1.5
 _Z = 1.959964  # 95% of a normal distribution lies within this many deviations
 
 
@@ -79,7 +81,7 @@ class Metrics:
     def headline(self) -> dict[str, float]:
         return {name: value for name in MEASURES if (value := getattr(self, name)) is not None}
 
-    def results(self) -> dict[str, float]:
+    def results(self, scored_on: str = "test") -> dict[str, float]:
         """The headline and the count, with each accuracy's 95% interval as `_low` and `_high`."""
         sizes = [row.count for row in self.per_class if row.count]
         # A mean of the classes' recalls varies like one accuracy on this many images.
@@ -92,7 +94,7 @@ class Metrics:
         for name, value in self.headline().items():
             results[name] = value
             if name in counts:
-                results[f"{name}_low"], results[f"{name}_high"] = interval(value, counts[name])
+                results[f"{name}_low"], results[f"{name}_high"] = interval(value, counts[name], scored_on)
         return results | {"calibration_error": self.calibration_error}
 
     def to_json(self) -> dict[str, Any]:
@@ -105,16 +107,17 @@ class Metrics:
         }
 
 
-def interval(percent: float, count: float) -> tuple[float, float]:
+def interval(percent: float, count: float, scored_on: str = "test") -> tuple[float, float]:
     """Wilson's 95% interval, which stays sensible for few images and near 100%."""
+    count /= _FOLD_VARIANCE if scored_on in ("cross-validation", "teacher") else 1
     share, spread = percent / 100, _Z**2 / count
     centre = (share + spread / 2) / (1 + spread)
     half = math.sqrt(share * (1 - share) * spread + spread**2 / 4) / (1 + spread)
     return min(percent, max(0.0, 100 * (centre - half))), max(percent, min(100.0, 100 * (centre + half)))
 
 
-def accuracy_results(top1: float, count: int) -> dict[str, float]:
-    low, high = interval(top1, count)
+def accuracy_results(top1: float, count: int, scored_on: str = "test") -> dict[str, float]:
+    low, high = interval(top1, count, scored_on)
     return {"count": count, "top1": top1, "top1_low": low, "top1_high": high}
 
 

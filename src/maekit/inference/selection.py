@@ -15,7 +15,7 @@ from maekit.inference.probes import nearest
 from maekit.inference.scores import probabilities
 
 _MOST_CLUSTERED = 20_000
-_CANDIDATES = 5  # uncertain images for each that is chosen
+_CANDIDATES = 10  # uncertain images for each that is chosen
 _NEIGHBOURS = 8
 _THUMBNAIL, _ALIKE = 16, 0.8  # pixels, and the correlation of two copies' thumbnails
 _DUPLICATE = 0.55  # the distance to the closest image, as a share of that to the eighth closest
