@@ -109,7 +109,7 @@ def test_a_slower_machine_gets_smaller_images_and_fewer_taught_ones(monkeypatch)
 
     def plan(speed):
         monkeypatch.setattr(Predictor, "speed", lambda self: speed * (224 / self.model.spec.image_size[0]) ** 2)
-        return auto_plan.make_plan(model, model, 600, 100, 50_000, Runtime(DeviceConfig()))
+        return auto_plan.make_plan(model, model, 600, auto_plan.Counts(100, 0, 50_000), Runtime(DeviceConfig()))
 
     assert plan(1000) == auto_plan.Plan(224, 224, 209_900, None)
     slow = plan(5)

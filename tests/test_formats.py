@@ -11,6 +11,7 @@ from samples import labels_of, read_csv, train, weights
 import maekit
 from maekit import MaekitError
 from maekit.models.checkpoint import VERSION_KEY
+from maekit.training import stage
 
 
 @pytest.fixture
@@ -34,6 +35,13 @@ def test_a_version_1_run_resumes(stored, capsys):
     run = maekit.classify(config="run/config.yaml")
     assert "Resuming from step 2" in capsys.readouterr().err
     assert [record["step"] for record in run.metrics()] == [1, 2, 3, 4]
+
+
+def test_a_setting_that_a_recipe_has_gained_leaves_a_begun_run_as_it_was(stored, monkeypatch, capsys):
+    read = stage.read_recipe
+    monkeypatch.setattr(stage, "read_recipe", lambda *args: (read(*args)[0] | {"folds": 2}, set()))
+    maekit.classify(config="run/config.yaml")
+    assert "Resuming from step 2" in capsys.readouterr().err
 
 
 def test_a_setting_that_is_newer_than_a_run_cannot_change_it(stored):

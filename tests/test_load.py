@@ -12,10 +12,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
 import webdataset
 from PIL import Image
 from processes import ROOT, command, succeed
 from samples import COLOURS, encoded, noisy, timm_outputs, train
+from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor, to_tensor
 
@@ -101,6 +103,7 @@ KINDS = {
     "pairs": lambda files, _: [(file, file.parent.name) for file in files],
     "pictures": lambda files, _: ((Image.open(file), file.parent.name) for file in files),
     "ImageFolder": lambda files, _: ImageFolder(files[0].parents[1]),
+    "Subset": lambda files, _: Subset(ImageFolder(files[0].parents[1], transform=torch.neg), range(47, -1, -1)),
     "Dataset": lambda files, _: hub_rows(files * 2).shuffle(seed=0).sort("label").select(range(0, 96, 2)),
     "DatasetDict": lambda files, _: datasets.DatasetDict(train=hub_rows(files)),
     "DataFrame": lambda files, _: pd.DataFrame(table(files)),

@@ -8,6 +8,7 @@ import pytest
 from processes import on_ranks
 from samples import assert_same_weights, last_stage, train
 
+from maekit import MaekitError
 from maekit.training import length
 from maekit.training.state import TrainState
 
@@ -57,3 +58,10 @@ def test_processes_agree_on_the_steps(trained, colours, tmp_path):
 def test_a_run_soon_says_how_long_it_will_take_with_its_folds(colours, tmp_path, clock, capsys):
     train("classify", colours, tmp_path, steps=20, folds=2)
     assert capsys.readouterr().err.count("Training should take about 0:00:54 more") == 1
+
+
+def test_a_teachers_pass_that_would_use_up_the_time_is_refused(trained, colours, tmp_path, monkeypatch):
+    monkeypatch.setenv("MAEKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("maekit.inference.predictor.Predictor.speed", lambda _: 0.1)
+    with pytest.raises(MaekitError, match=r"about 7.0 minutes.*--unlabeled_count 2\."):
+        train("distill", colours, tmp_path / "run", teacher=trained("vit"), teacher_once=True, steps=None, minutes=1)

@@ -9,7 +9,7 @@ import pytest
 import timm
 import torch
 from processes import on_ranks
-from samples import COLOURS, colour_folders, new_model, read_csv, timm_outputs, train, weights
+from samples import COLOURS, colour_folders, new_model, read_csv, timm_outputs, train, weights, write_files
 from scipy.sparse import csr_array
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -189,3 +189,23 @@ def test_an_encoder_that_states_518_pixels_runs_at_224(colours, tmp_path, capsys
         assert json.loads((saved / "config.json").read_text())["pretrained_cfg"]["input_size"] == [3, size, size]
         assert ("is run at 224 px" in capsys.readouterr().err) == (not flags)
     assert timm.create_model(f"local-dir:{saved}", pretrained=True)(torch.zeros(1, 3, 28, 28)).shape == (1, 3)
+
+
+def test_a_bad_file_is_passed_over_with_a_full_cache_too(trained, colours, tmp_path, computed):
+    data = write_files(shutil.copytree(colours, tmp_path / "data"), {"red/cut.jpg": b"\xff\xd8\xff"})
+    assert [maekit.probe(model=trained("mae"), data=data).count for _ in range(2)] == [48, 48]
+    val = write_files(colour_folders(tmp_path / "val", 2, {"red": (200, 9, 9)}), {"red/cut.jpg": b""})
+    flags = {"teacher": trained("vit"), "teacher_once": True, "val": val, "max_unreadable": 0.5}
+    assert train("distill", data, tmp_path / "student", **flags).model.exists()
+
+
+def test_the_recipe_goes_by_the_labels_and_the_weights(trained, colours, tmp_path, monkeypatch):
+    monkeypatch.setattr("maekit.finetune.from_labels._MANY_IMAGES", 40)
+    save_model(new_model("test_resnet", (96, 96)), tmp_path / "published")
+    rows = [(file, file.parent.name if n % 4 == 0 else None) for n, file in enumerate(sorted(colours.glob("*/*")))]
+    (tmp_path / "t.csv").write_text("path,label\n" + "".join(f"{file},{label or ''}\n" for file, label in rows))
+    rates = [
+        maekit.classify.configure({"init": tmp_path / "published", "data": data}).optim.lr
+        for data in (tmp_path / "t.csv", colours)
+    ]
+    assert rates == [1e-4, 1e-3]

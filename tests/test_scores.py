@@ -125,7 +125,7 @@ def test_a_test_split_is_scored_once_and_reaches_the_card(colours, tmp_path):
     for count, flags in ((12, {}), (48, {"test": colours})):
         maekit.publish(model=run, repo="me/x", dry_run=True, out=tmp_path / str(count), **flags)
         assert f"On {count} test images" in (tmp_path / str(count) / "README.md").read_text()
-    with pytest.raises(MaekitError, match="learnt from every image"):
+    with pytest.raises(MaekitError, match="validated on every image"):
         learnt_all = train("classify", colours, tmp_path / "all", val_share=0)
         maekit.publish(model=learnt_all, repo="me/x", dry_run=True, test=colours)
 
@@ -180,3 +180,10 @@ def test_auc_curve_threshold_and_calibration_error_match_scikit_learn(tmp_path):
     gaps = [abs((best - right)[(10 * best).astype(int) == n].sum()) for n in range(11)]
     assert ours["calibration_error"] == pytest.approx(100 * sum(gaps) / 60, abs=0.01)
     assert "Precision against recall" in run.report.read_text()
+
+
+def test_weights_that_keep_no_record_of_their_images_give_no_estimate(trained, colours, tmp_path):
+    checkpoint = max(trained("vit").checkpoints.iterdir())
+    assert last_stage(train("classify", colours, tmp_path / "a", init=checkpoint, folds=2))["scored_on"] == "unsure"
+    val = shades(tmp_path / "val", 2, 5)
+    assert last_stage(train("classify", colours, tmp_path / "b", init=checkpoint, val=val))["scored_on"] == "validation"

@@ -56,10 +56,13 @@ def test_a_resumed_run_is_exact_and_processes_agree(trained, colours, pool, tmp_
     assert_same_weights(shared.path, whole.path, 1e-3)
 
 
-def test_the_score_of_the_starting_classifier_is_passed_on_as_such(colours, pool, tmp_path):
-    first = train("classify", colours, tmp_path / "first", folds=2, steps=20)
-    stage = last_stage(train("classify", colours, tmp_path / "second", init=first, unlabeled=pool))
+def test_the_starting_classifiers_score_is_passed_on_only_while_they_agree(colours, tmp_path):
+    first = train("classify", colours, tmp_path / "first", folds=2, steps=30)
+    flags = {"init": first, "unlabeled": colour_folders(tmp_path / "photos", 60)}
+    stage = last_stage(train("classify", colours, tmp_path / "second", optim={"lr": 1e-4}, **flags))
     assert (stage["scored_on"], stage["results"]["top1"]) == ("teacher", last_stage(first)["results"]["top1"])
+    ruined = train("classify", colours, tmp_path / "ruined", optim={"lr": 30.0}, **flags)
+    assert last_stage(ruined)["results"]["top1"] < 80
 
 
 def test_several_labels_per_image_are_refused(colours, pool, tmp_path):

@@ -9,35 +9,31 @@ from pathlib import Path
 from typing import Any
 
 from maekit.cli.command import Command
-from maekit.commands.auto_plan import Plan, Route, compare_routes, make_plan
+from maekit.commands.auto_plan import SHORTEST_STAGE, Counts, Plan, Route, compare_routes, make_plan
 from maekit.common.clock import seconds_left
 from maekit.common.console import announced, say, show_table
 from maekit.common.errors import MaekitError, require_positive
-from maekit.common.files import digest, write_text
+from maekit.common.files import write_text
 from maekit.common.settings import EXECUTION, LOCATION, MAIN, Given, flat_fields
 from maekit.data.shards.location import without_secrets
-from maekit.data.sources.content import content_digest
 from maekit.data.sources.options import SourceOptions
-from maekit.data.sources.source import Source
 from maekit.data.sources.sources import Sources
 from maekit.finetune.classify import classify
-from maekit.finetune.distill import distill
+from maekit.finetune.distill import distill, published_recipe
 from maekit.inference.estimates import from_lineage, top1_results
 from maekit.inference.metrics import in_words, with_interval
-from maekit.models.checkpoint import weights_checksum
 from maekit.models.folder import read_history, save_model
 from maekit.models.load import load_model
 from maekit.models.spec import Model
 from maekit.report.page import Report, render
 from maekit.runtime.config import DeviceConfig
 from maekit.runtime.devices import Runtime
-from maekit.training.identity import deciding_settings, described, settings_yaml
+from maekit.training.identity import deciding_settings, inputs_identity, settings_yaml
 from maekit.training.run_folder import RunFolder
 from maekit.training.stage import Stage
 
 _CLOSING_MINUTES = 0.03
 _PASSED_ON = ("data", "val", "precision", "workers", "threads")
-_SHORTEST_STAGE = 0.01  # minutes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,33 +64,29 @@ class AutoConfig(DeviceConfig):
 def run(config: AutoConfig) -> RunFolder:
     folder = RunFolder(Path(config.out).expanduser(), has_stages=True)
     sources = Sources(config.source)
-    labelled, _ = sources.labelled(config.data, config.val, share=0)
+    labelled, val = sources.labelled(config.data, config.val, share=0)
     unlabeled = config.unlabeled
     if unlabeled is None and sources.unlabelled(config.data).count > sources.open(config.data).label_counts.labelled:
         unlabeled = config.data
     pool = None if unlabeled is None else sources.unlabelled(unlabeled)
     student = _weights(config.student, "student")
     teacher = _weights(config.teacher, "teacher") if pool else student
+    trained = [(source, source is labelled) for source in (labelled, pool) if source]
+    identity = inputs_identity("auto", trained, (val, True) if val else None, [student, teacher])
 
     with Runtime(config) as runtime, ExitStack() as stack:
         runtime.on_first(lambda: stack.enter_context(folder.locked()))
-        if runtime.on_first(
-            lambda: folder.claim(_identity(config, labelled, pool, [student, teacher]), {}, settings_yaml(config))
-        ):
+        if runtime.on_first(lambda: folder.claim(identity | deciding_settings(config), {}, settings_yaml(config))):
             say(f"{folder.path} has already finished. Its model is in {folder.model}.")
             return folder
         stages = _Stages(config, folder, runtime)
         if pool is None:
             say("There are no unlabelled images to teach with, so the student is only fine-tuned.")
+        counts = Counts(labelled.count, val.count if val else 0, pool.count if pool else 0)
+        seconds = max(1, seconds_left(config.minutes))
         with announced("Timing the models, to see what fits."):
-            counts = labelled.count, pool.count if pool else 0
-            plan = Plan(
-                **stages.decided(
-                    "sizes",
-                    lambda: asdict(make_plan(teacher, student, max(1, seconds_left(config.minutes)), *counts, runtime)),
-                )
-            )
-        final, routes = _train(stages, plan, unlabeled)
+            sizes = stages.decided("sizes", lambda: asdict(make_plan(teacher, student, seconds, counts, runtime)))
+        final, routes = _train(stages, Plan(**sizes), unlabeled)
         runtime.on_first(lambda: _save(final, routes, stages))
     return folder
 
@@ -104,8 +96,9 @@ def _train(stages: "_Stages", plan: Plan, unlabeled: str | None) -> tuple[RunFol
     student = {"init": config.student, "image_size": plan.student_size}
     if unlabeled is None:
         return stages.run(classify, "fine-tuned", **student, minutes=plan.fine_tuning_minutes and stages.rest()), []
-    fine_tuned = stages.run(classify, "fine-tuned", **student, minutes=plan.fine_tuning_minutes)
-    frozen = stages.run(classify, "frozen", init=config.teacher, image_size=plan.teacher_size, freeze_backbone=True)
+    teacher = {"init": config.teacher, "image_size": plan.teacher_size, "freeze_backbone": True}
+    fine_tuned = stages.run(classify, "fine-tuned", **student, minutes=plan.fine_tuning_minutes, score_test=False)
+    frozen = stages.run(classify, "frozen", **teacher, score_test=False)
 
     models = load_model(str(frozen.model)), load_model(str(fine_tuned.model))
     routes = compare_routes(*models)
@@ -118,9 +111,8 @@ def _train(stages: "_Stages", plan: Plan, unlabeled: str | None) -> tuple[RunFol
     if teachers == [last["init"]] and not models[1].spec.multi_label:
         return stages.run(classify, "self-trained", **last), routes
     teaching = dict(zip(("teacher", "second_teacher"), teachers, strict=False))
-    return stages.run(
-        distill, "distilled", config="published", **last, **teaching, unlabeled_count=plan.taught_images
-    ), routes
+    last |= {"config": published_recipe(models[1].spec), "unlabeled_count": plan.taught_images}
+    return stages.run(distill, "distilled", **teaching, **last), routes
 
 
 class _Stages:
@@ -142,7 +134,7 @@ class _Stages:
     def rest(self) -> float:
         """The minutes for the last stage."""
         return self.decided(
-            "last stage", lambda: round(max(_SHORTEST_STAGE, self._minutes_left() - _CLOSING_MINUTES), 2)
+            "last stage", lambda: round(max(SHORTEST_STAGE, self._minutes_left() - _CLOSING_MINUTES), 2)
         )
 
     def run(self, stage: Stage[...], name: str, **flags: Any) -> RunFolder:
@@ -180,16 +172,6 @@ def _weights(name: str, role: str) -> Model:
         raise MaekitError(
             f"The {role}'s weights are needed, from the Hub or as a folder in --{role}. {error}"
         ) from None
-
-
-def _identity(config: AutoConfig, labelled: Source, pool: Source | None, models: list[Model]) -> dict[str, Any]:
-    return {
-        "stage": "auto",
-        "the data": "+".join(described(source) for source in (labelled, pool) if source),
-        "the data's content": digest(content_digest(labelled, True), pool and content_digest(pool, False))[:12],
-        "the starting weights": "+".join(weights_checksum(model.network) for model in models),
-        **deciding_settings(config),
-    }
 
 
 def _table(routes: list[Route]) -> tuple[list[str], list[list[str]]]:

@@ -1,6 +1,7 @@
 """What `auto` decides: sizes that suit the time and the machine, and the route that suits the labels."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from maekit.inference.calibration import calibrated_loss
 from maekit.inference.estimates import averaged, on_shared_images
@@ -10,10 +11,12 @@ from maekit.models.adapt import sensible_size, with_preprocessing
 from maekit.models.spec import Model
 from maekit.runtime.devices import Runtime
 
-TEACHER_SHARE, FINE_TUNING_SHARE = 0.35, 0.2  # of the time, at the most
+SHORTEST_STAGE = 0.01  # minutes
+_TEACHER_SHARE, _FINE_TUNING_SHARE = 0.35, 0.2  # of the time, at the most
 _STUDENT_SHARE = 0.45
 _ENOUGH_TAUGHT, _ENOUGH_VIEWS = 1500, 12_000  # a smaller image is the lesser loss than falling short of these
 _FINE_TUNING_EPOCHS = 42  # about, with its folds
+_VALIDATIONS = 11
 _TRAINING_COST = 3.5  # of an image, as a multiple of scoring it
 _SHRINKAGES = (3 / 4, 4 / 7, 1 / 2)  # from 224 px: 168, 128 and 112
 _SMALLEST_SHRUNK = 128
@@ -27,21 +30,28 @@ class Plan:
     fine_tuning_minutes: float | None  # none if its usual length fits
 
 
-def make_plan(teacher: Model, student: Model, seconds: float, labels: int, pool: int, runtime: Runtime) -> Plan:
-    """Every process times the models, as the first one's figures must include their sharing of the cores."""
-    teacher_seconds = TEACHER_SHARE * seconds
-    teacher_size, teacher_speed = _largest_size(
-        teacher, (labels + min(pool, _ENOUGH_TAUGHT)) / teacher_seconds, runtime
-    )
-    student_size, student_speed = _largest_size(
-        student, _TRAINING_COST * (_ENOUGH_VIEWS / (_STUDENT_SHARE * seconds) if pool else 0), runtime
-    )
-    fits = _FINE_TUNING_EPOCHS * labels * _TRAINING_COST / student_speed < FINE_TUNING_SHARE * seconds
+class Counts(NamedTuple):
+    labelled: int
+    validation: int
+    unlabelled: int
+
+
+def make_plan(teacher: Model, student: Model, seconds: float, counts: Counts, runtime: Runtime) -> Plan:
+    """Every process times the models, as they may share the cores."""
+    teacher_seconds, probed = _TEACHER_SHARE * seconds, counts.labelled + counts.validation
+    wanted = (probed + min(counts.unlabelled, _ENOUGH_TAUGHT)) / teacher_seconds
+    teacher_size, teacher_speed = _largest_size(teacher, wanted, runtime)
+
+    fine_tuning = _FINE_TUNING_EPOCHS * counts.labelled * _TRAINING_COST  # in images scored
+    wanted = _TRAINING_COST * _ENOUGH_VIEWS / (_STUDENT_SHARE * seconds) if counts.unlabelled else 0
+    student_size, student_speed = _largest_size(student, wanted, runtime)
+    allowed = (_FINE_TUNING_SHARE if counts.unlabelled else 1) * seconds
+    fits = (fine_tuning + _VALIDATIONS * counts.validation) / student_speed < allowed
     return Plan(
         teacher_size,
         student_size,
-        taught_images=max(labels, int(teacher_speed * teacher_seconds) - labels),
-        fine_tuning_minutes=None if fits else round(FINE_TUNING_SHARE * seconds / 60, 2),
+        taught_images=max(counts.labelled, int(teacher_speed * teacher_seconds) - probed),
+        fine_tuning_minutes=None if fits else max(SHORTEST_STAGE, round(allowed / 60, 2)),
     )
 
 

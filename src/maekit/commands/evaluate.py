@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from maekit.cli.command import Command
-from maekit.commands.config import InferenceConfig, onnx_for
+from maekit.commands.config import InferenceConfig
 from maekit.commands.fitting import model_for
+from maekit.commands.misfits import onnx_for
 from maekit.common.console import is_first_process, say, show_table
 from maekit.common.errors import require
 from maekit.data.sources.content import checksums

@@ -7,14 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-import torch
 
 from maekit.cli.command import Command
-from maekit.commands.config import CHECKED_IMAGES, name_misfits
-from maekit.commands.export_checks import points_lost, require_same_preprocessing
+from maekit.commands.export_checks import check_transformers, points_lost, require_same_preprocessing
+from maekit.commands.misfits import CHECKED_IMAGES, name_misfits
 from maekit.common.console import say
 from maekit.common.errors import UnreadableImage, require
 from maekit.common.files import atomic
@@ -30,15 +29,12 @@ from maekit.data.sources.sources import EVALUATION, Sources
 from maekit.inference.onnx_model import OnnxModel, normalised
 from maekit.inference.predictor import is_transformer
 from maekit.models.checkpoint import weights_checksum
-from maekit.models.convert.checks import require_same, trial_images
 from maekit.models.convert.onnx_int8 import quantise
 from maekit.models.convert.onnx_preprocessing import add_preprocessing
 from maekit.models.convert.to_onnx import write_onnx
 from maekit.models.convert.to_transformers import write_transformers
 from maekit.models.load import load_model
 from maekit.models.spec import Model
-from maekit.objectives.masking import gather, patchify
-from maekit.objectives.pretrained import masked_objective
 
 _CALIBRATION_IMAGES, _MEASURED_IMAGES = 128, 2000
 _NEEDS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "transformers": ("transformers",)}
@@ -84,7 +80,7 @@ def run(config: ExportConfig) -> Path:
         elif config.format == "onnx":
             _write_fp32(model, scratch, config)
         else:
-            _check_transformers(model, scratch, write_transformers(model, scratch))
+            check_transformers(model, scratch, write_transformers(model, scratch))
     say(f"Wrote {out}." if config.int8 else f"Wrote {out}. Its outputs match the model's.")
     return out
 
@@ -122,36 +118,6 @@ def _inputs(source: Source, preprocessing: Preprocessing) -> Iterator[np.ndarray
     for data in Profile(source).files(_CALIBRATION_IMAGES):
         with suppress(UnreadableImage):
             yield normalised(open_picture(data, preprocessing), preprocessing)
-
-
-@torch.no_grad()
-def _check_transformers(model: Model, folder: Path, class_name: str) -> None:
-    copy = _load_quietly(folder, class_name)
-    images = trial_images(model.spec, 2)
-    if class_name == "ViTMAEForPreTraining":
-        ours = masked_objective(model).eval()
-        patches = patchify(images, ours.patch)
-        noise = torch.rand(patches.shape[:2], generator=torch.Generator().manual_seed(0))
-        visible, hidden = noise.argsort(dim=1).tensor_split([ours.visible_count(patches.shape[1])], dim=1)
-        outputs = gather(copy(images, noise=noise).logits, hidden), ours.predict(images, patches, visible, hidden)
-    elif class_name == "ViTModel":
-        outputs = copy(images).last_hidden_state, model.network.forward_features(images)
-    else:
-        outputs = copy(images).logits if model.spec.classes else copy(images).pooler_output, model.network(images)
-    require_same(*outputs, "The transformers model")
-
-
-def _load_quietly(folder: Path, class_name: str) -> Any:
-    import transformers
-
-    showed_bars = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.disable_progress_bar()
-    try:
-        options = {"add_pooling_layer": False} if class_name == "ViTModel" else {}
-        return getattr(transformers, class_name).from_pretrained(folder, **options)
-    finally:
-        if showed_bars:
-            transformers.logging.enable_progress_bar()
 
 
 export = Command("export", ExportConfig, run)

@@ -1,9 +1,11 @@
-"""Measuring an ONNX file against the plain fp32 file that it was made from."""
+"""Measuring an export against what it was made from."""
 
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
 from maekit.common.console import show_table
 from maekit.common.errors import require
@@ -12,7 +14,10 @@ from maekit.data.sources.source import Source
 from maekit.inference.features import label_matrix
 from maekit.inference.metrics import accuracy_results, with_interval
 from maekit.inference.onnx_model import OnnxModel
-from maekit.models.spec import ModelSpec
+from maekit.models.convert.checks import require_same, trial_images
+from maekit.models.spec import Model, ModelSpec
+from maekit.objectives.masking import gather, patchify
+from maekit.objectives.pretrained import masked_objective
 
 _ROUNDING = 0.1
 
@@ -68,3 +73,33 @@ def require_same_preprocessing(plain: OnnxModel, complete: OnnxModel) -> None:
     expected, found = (next(model.outputs([image], "scores")) for model in (plain, complete))
     gap = np.abs(expected - found).max() / max(1, np.abs(expected).max())
     require(gap < _ROUNDING, f"The file's preprocessing moves the outputs by {gap:.2f}. Nothing was written.")
+
+
+@torch.no_grad()
+def check_transformers(model: Model, folder: Path, class_name: str) -> None:
+    copy = _load_quietly(folder, class_name)
+    images = trial_images(model.spec, 2)
+    if class_name == "ViTMAEForPreTraining":
+        ours = masked_objective(model).eval()
+        patches = patchify(images, ours.patch)
+        noise = torch.rand(patches.shape[:2], generator=torch.Generator().manual_seed(0))
+        visible, hidden = noise.argsort(dim=1).tensor_split([ours.visible_count(patches.shape[1])], dim=1)
+        outputs = gather(copy(images, noise=noise).logits, hidden), ours.predict(images, patches, visible, hidden)
+    elif class_name == "ViTModel":
+        outputs = copy(images).last_hidden_state, model.network.forward_features(images)
+    else:
+        outputs = copy(images).logits if model.spec.classes else copy(images).pooler_output, model.network(images)
+    require_same(*outputs, "The transformers model")
+
+
+def _load_quietly(folder: Path, class_name: str) -> Any:
+    import transformers
+
+    showed_bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        options = {"add_pooling_layer": False} if class_name == "ViTModel" else {}
+        return getattr(transformers, class_name).from_pretrained(folder, **options)
+    finally:
+        if showed_bars:
+            transformers.logging.enable_progress_bar()

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from timm.layers import to_2tuple
 
-from maekit.commands.config import CHECKED_IMAGES, InferenceConfig, name_misfits
+from maekit.commands.config import InferenceConfig
+from maekit.commands.misfits import CHECKED_IMAGES, name_misfits
 from maekit.common.console import say
 from maekit.data.loading.pixels import with_fit, with_values_of_data
 from maekit.data.loading.profile import Profile

@@ -8,7 +8,8 @@ from itertools import chain
 from typing import Any, TextIO
 
 from maekit.cli.command import Command
-from maekit.commands.config import InferenceConfig, onnx_for
+from maekit.commands.config import InferenceConfig
+from maekit.commands.misfits import onnx_for
 from maekit.common.console import say
 from maekit.common.errors import require, require_positive
 from maekit.common.files import atomic
@@ -28,9 +29,9 @@ class PredictConfig(InferenceConfig):
     out: Given | None = field(default=None, metadata=MAIN)
     """A .csv file. Without it the rows are printed, or in Python each image's result is returned."""
     top_k: int | None = None
-    """Rows per image, best first. By default one, or for a multi-label model all that pass the threshold."""
+    """Rows per image in the CSV, best first. By default one, or for a multi-label model all that pass the threshold."""
     threshold: float | None = None
-    """The lowest score to list; 0.5 for a multi-label model. An image with none gets a row with no label."""
+    """The lowest score to list in the CSV; 0.5 for a multi-label model. An image with none gets a row with no label."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

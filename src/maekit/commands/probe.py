@@ -11,23 +11,18 @@ from maekit.commands.config import InferenceConfig
 from maekit.commands.fitting import model_for
 from maekit.common.console import show_table
 from maekit.common.errors import require, require_positive
-from maekit.common.files import digest
 from maekit.common.settings import EXECUTION, LOCATION, MAIN, Given
-from maekit.data.sources.content import content_digest
 from maekit.data.sources.holdout import assign_folds
 from maekit.data.sources.labels import class_ids
-from maekit.data.sources.source import Source
 from maekit.data.sources.sources import Sources
 from maekit.inference.estimates import Score, for_lineage, held_out_record, score_test_split
 from maekit.inference.frozen import FrozenClassifier
 from maekit.inference.metrics import SCORED_ON, Metrics, with_interval
 from maekit.inference.predictor import Pooling, Predictor
 from maekit.models.adapt import as_classifier
-from maekit.models.checkpoint import weights_checksum
-from maekit.models.spec import Model
 from maekit.report.figures import classifier_report
 from maekit.runtime.devices import single_process
-from maekit.training.identity import deciding_settings, described, settings_yaml
+from maekit.training.identity import deciding_settings, inputs_identity, settings_yaml
 from maekit.training.run import save_results
 from maekit.training.run_folder import RunFolder
 
@@ -90,7 +85,8 @@ def run(config: ProbeConfig) -> ProbeResult:
     with single_process(config, "probe") as runtime, folder.locked() if folder else nullcontext():
         model, pool = model_for(train, config, as_classifier=False), config.pool
         if folder:
-            folder.claim(_identity(config, model, train, val), {}, settings_yaml(config))
+            identity = inputs_identity("probe", [(train, True)], (val, True) if val else None, [model])
+            folder.claim(identity | deciding_settings(config), {}, settings_yaml(config))
             model, pool = as_classifier(model, classes, multi_label, mean_pooled=pool == "mean"), "model"
         predictor = Predictor(model, runtime, config.batch_size)
         probe = FrozenClassifier(predictor, train, multi_label, pool, config.l2)
@@ -102,17 +98,6 @@ def run(config: ProbeConfig) -> ProbeResult:
             tested = score_test_split(sources, config.data, probe.trained_on, probe.measure)
             _save(config, probe, [score, *tested] if score else tested, folder)
     return result
-
-
-def _identity(config: ProbeConfig, model: Model, train: Source, val: Source | None) -> dict[str, Any]:
-    return {
-        "stage": "probe",
-        "the data": described(train),
-        "the validation data": val and described(val),
-        "the data's content": digest([content_digest(each, labelled=True) for each in (train, val) if each])[:12],
-        "the starting weights": weights_checksum(model.network),
-        **deciding_settings(config),
-    }
 
 
 def _with_scores(result: ProbeResult, score: Score, knn: Metrics) -> ProbeResult:

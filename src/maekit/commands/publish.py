@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+import numpy as np
 import torch
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
@@ -18,6 +19,7 @@ from maekit.common.errors import MaekitError, first_line, require
 from maekit.common.outputs import CURVES, empty_folder
 from maekit.common.settings import MAIN, Given
 from maekit.data.sources.holdout import unseen_part
+from maekit.data.sources.options import SourceOptions
 from maekit.data.sources.sources import Sources
 from maekit.inference.measure import measure
 from maekit.inference.metrics import in_words
@@ -62,6 +64,7 @@ class PublishConfig:
     """Build and check everything, and upload nothing."""
     out: Given | None = None
     """A new folder in which to keep a copy of the upload."""
+    source: SourceOptions = field(default_factory=SourceOptions)
 
     def __post_init__(self) -> None:
         part = r"\w([\w.-]{0,94}\w)?"
@@ -104,7 +107,7 @@ def _build_upload(config: PublishConfig, folder: Path) -> list[Path]:
     model = load_model(config.model)
     licence = licence_metadata(config.license, config.license_link, model.spec)
     if config.test is not None:
-        model = _with_test_score(require_classifier(model, config.model), config.test)
+        model = _with_test_score(require_classifier(model, config.model), config.test, Sources(config.source))
     save_model(Model(model.spec, model.network, model.decoder), folder)  # without the checksums of its images
     images = trial_images(model.spec, 2)
     with torch.no_grad():
@@ -121,13 +124,15 @@ def _build_upload(config: PublishConfig, folder: Path) -> list[Path]:
     return sorted(folder.iterdir())
 
 
-def _with_test_score(model: Model, data: str) -> Model:
+def _with_test_score(model: Model, data: str, sources: Sources) -> Model:
     require(model.spec.lineage, "--test is for a model that maekit has trained.")
-    sources = Sources()
-    source = sources.with_labels(sources.open(data, ("test", "validation", "train")))
-    unseen = unseen_part(source, model.trained_on)
+    source = sources.with_labels(sources.open(data, ("test",)))
+    held_out = model.held_out["checksums"].numpy().view(np.uint64) if model.held_out else model.trained_on[:0]
+    unseen = unseen_part(source, np.concatenate([model.trained_on, held_out]))  # those calibrated it
     if unseen is None:
-        raise MaekitError(f"The model has learnt from every image of {source.name}, so they cannot be its --test.")
+        raise MaekitError(
+            f"The model was trained or validated on every image of {source.name}, so they cannot be its --test."
+        )
     with single_process(DeviceConfig(), "publish") as runtime:
         results = measure(Predictor(model, runtime), unseen, "test").results()
     say(in_words(results, "test"))
@@ -156,6 +161,8 @@ def _upload(config: PublishConfig, files: list[Path]) -> None:
             not there or config.overwrite, f"{config.repo} already holds files. Add --overwrite to replace its model."
         )
         stale = sorted((_STALE_FILES & there.keys()) - {file.name for file in files})
+        if stale:
+            say(f"Deleting {', '.join(stale)}, which belonged to the earlier model.")
         additions = [hub.CommitOperationAdd(file.name, file) for file in files]
         api.create_commit(
             config.repo, [*additions, *map(hub.CommitOperationDelete, stale)], commit_message="Upload the model"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from maekit.cli.command import Command
-from maekit.commands.config import name_misfits
+from maekit.commands.misfits import name_misfits
 from maekit.common.console import say
 from maekit.common.errors import require
 from maekit.common.files import atomic

@@ -59,6 +59,8 @@ def run(config: SuggestConfig) -> Any:
         classifier = None
         if labelled and np.count_nonzero(list(labelled.label_counts.classes.values())) > 1:
             classifier = FrozenClassifier(predictor, labelled, labelled.label_counts.multi_label)
+        if labelled and np.isin(checksums(labelled), predictor.model.backbone_trained_on).any():
+            say(f"{config.model} has learnt some of these labels, and cannot doubt those. Its starting weights can.")
         found = list(_to_label(predictor, pool, classifier, config.count)) if pool else []
         found += _doubtful(classifier, config.count) if classifier else []
         found += _duplicated(predictor, splits, config.count)

@@ -1,7 +1,6 @@
 """The `distill` stage: a student learns from labels and from a teacher."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,9 +14,8 @@ from maekit.data.batch import Batch
 from maekit.data.sources.source import Source, joined
 from maekit.data.sources.sources import TRAINING, UNLABELLED
 from maekit.finetune.comparison import COMPARED_IMAGES, compare
-from maekit.finetune.inherited import inherited_results, set_aside
+from maekit.finetune.inherited import LogitsAt
 from maekit.finetune.supervised import SupervisedConfig, SupervisedMethod
-from maekit.inference.estimates import on_shared_images
 from maekit.inference.scores import as_logits, probabilities
 from maekit.models.load import require_classifier
 from maekit.models.spec import ModelSpec, build, distilled_architecture, vit_architecture, vit_shape
@@ -31,6 +29,8 @@ from maekit.training.stage import Stage
 from maekit.training.state import TrainState
 from maekit.training.teacher import Teacher
 from maekit.training.teacher_cache import CacheConfig, open_cache
+
+_TEACHERS_SHARE = 0.7  # of --minutes, at the most
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +62,12 @@ class DistillConfig(SupervisedConfig):
         require(0 <= self.alpha <= 1, "--alpha must be from 0 to 1.")
 
     def default_recipe(self, inputs: Inputs) -> str:
-        teacher = inputs.model(self.teacher).spec if self.teacher else None
-        start = inputs.model(self.init).spec if self.init else None if self.backbone else teacher
-        if start and start.is_published and not self.cache.views:
-            return "published"
+        if self.init and not self.cache.views and (student := inputs.model(self.init).spec).is_published:
+            return published_recipe(student)
+        if self.teacher and not (self.init or self.backbone or self.cache.views):
+            teacher = inputs.model(self.teacher).spec
+            if teacher.is_published and (teacher.base_model or teacher.lineage):  # not just any checkpoint
+                return "published"
         return "tiny32" if inputs.are_thumbnails(self.first_source(inputs), self.init) else "few_images"
 
     def first_source(self, inputs: Inputs) -> Source:
@@ -101,10 +103,8 @@ class Distill(SupervisedMethod):
             f"The data or --multi_label asks for several labels per image, but the teacher {config.teacher} gives one.",
         )
         classes = list(labelled.label_counts.classes) if labelled else teacher.spec.classes
-        self.teachers_held_out = on_shared_images(models, classes)
-        self.aside = None
-        if unlabelled and not self.val and self.teachers_held_out and config.val_share:
-            unlabelled, self.aside = set_aside(unlabelled, self.learnt_before)
+        if unlabelled:
+            unlabelled = self.less_those_set_aside(unlabelled, models, classes)
         self.samplers = self.mixed_samplers(labelled, unlabelled)
         labelled_share = self.samplers[0].rows / sum(sampler.rows for sampler in self.samplers) if labelled else 0.0
 
@@ -127,9 +127,22 @@ class Distill(SupervisedMethod):
 
     def start(self) -> None:
         if self.config.teacher_once:
-            self._logits_at = self._teacher_logits_of(joined("the images", [each.source for each in self.samplers]))
-        for source in filter(None, [self.aside, self.val]):  # for the end, when --minutes has no time left for it
+            images = joined("the images", [each.source for each in self.samplers])
+            if self.config.is_timed and self.config.unlabeled_count is None:
+                self.runtime.on_first(lambda: self._require_time_for(images))
+            self._logits_at = self._teacher_logits_of(images)
+        # The end needs these, when --minutes has no time left for them.
+        for source in filter(None, [self.inheritance.aside if self.inheritance else None, self.val]):
             self._teacher_logits_of(source)
+
+    def _require_time_for(self, images: Source) -> None:
+        needed = sum(teacher.seconds_for(images) for teacher in self.teachers) / self.runtime.world_size
+        allowed = _TEACHERS_SHARE * 60 * (self.config.minutes or 0)
+        require(
+            needed <= allowed,
+            f"The teacher's one pass would take about {needed / 60:.1f} minutes. Raise --minutes, or add "
+            f"--unlabeled_count {max(1, int(images.count * allowed / max(needed, allowed) / 2))}.",
+        )
 
     def prepare(self, batch: Batch, state: TrainState) -> Batch:
         if self.config.teacher_once:
@@ -149,22 +162,21 @@ class Distill(SupervisedMethod):
         targets, scores = batch.targets.chunk(2, dim=1)
         return replace(batch, targets=targets, teacher_logits=as_logits(scores, multi_label))
 
-    def _teacher_logits_of(self, source: Source) -> Callable[[list[int]], Tensor]:
+    def _teacher_logits_of(self, source: Source) -> LogitsAt:
         lookups = [teacher.logits_of(source) for teacher in self.teachers]
         return lambda positions: _mean([lookup(positions) for lookup in lookups])
 
     def inherit_score(self) -> None:
-        if self.aside:
-            student, teacher_logits = self.predictor(self.objective.network), self._teacher_logits_of(self.aside)
-            self.inherited_results = inherited_results(
-                student, self.aside, teacher_logits, self.teachers_held_out, self.config.calibrate
-            )
+        if inheritance := self.inheritance:
+            student, teacher_logits = self.predictor(self.objective.network), self._teacher_logits_of(inheritance.aside)
+            self.inherited_results = inheritance.of_distilled(student, teacher_logits, self.config.calibrate)
 
     def report(self, folder: RunFolder) -> Report:
         if self.cache:
             self.cache.store_arrived(wait=True)
             say(f"The teacher ran on {self.cache.misses:,} batches, and the cache gave {self.cache.hits:,}.")
-        source = self.scores[0].source if self.val else self.aside or self.samplers[-1].source.sample(COMPARED_IMAGES)
+        source = self.inheritance.aside if self.inheritance else self.samplers[-1].source.sample(COMPARED_IMAGES)
+        source = self.scores[0].source if self.val else source
         student = self.predictor(self.objective.network)
         table = compare(self.teachers, self._teacher_logits_of(source), student, source, bool(self.val))
         show_table(table[0], table[1:])
@@ -227,6 +239,10 @@ class Distill(SupervisedMethod):
         val = sources.validation(None, config.val)
         self.val = val and sources.with_labels(val)
         return None, unlabelled
+
+
+def published_recipe(student: ModelSpec) -> str:
+    return "published_dino" if student.is_dinov2 else "published"
 
 
 def _mean(logits: list[Tensor]) -> Tensor:

@@ -19,6 +19,10 @@ _OF_STEPS = ("optim.", "crop.", "augment.", "batch_size", "label_smoothing", "em
 
 
 class FromFeatures(FromLabels):
+    @property
+    def val_chooses(self) -> bool:
+        return False
+
     def finish(self, folder: RunFolder) -> None:
         spec, predictor = self.objective.spec, self.predictor(self.objective.network)
         offset = self.label_loss(spec, self.train).offset  # for --balance

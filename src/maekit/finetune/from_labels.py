@@ -48,18 +48,19 @@ class ClassifyConfig(SupervisedConfig):
 
     def default_recipe(self, inputs: Inputs) -> str:
         source = inputs.sources.open(self.required_data())
+        labels = source.label_counts.labelled
         if self.init and self.freeze_backbone:
-            return "frozen_probe" if source.count < _MOST_PROBED else "frozen"
+            return "frozen_probe" if labels < _MOST_PROBED else "frozen"
         if inputs.are_thumbnails(source, self.init):
             return "tiny32" if self.init else "tiny32_plain"
         if not self.init:
             return "from_scratch"
-        if source.count >= _MANY_IMAGES:
+        spec, name = inputs.model(self.init).spec, "published" if self.unlabeled is None else "self_training"
+        if spec.is_published and spec.is_dinov2:
+            return f"{name}_dino"
+        if labels >= _MANY_IMAGES:
             return "many_images"
-        if not inputs.model(self.init).spec.is_published:
-            return "few_images"
-        name = "published" if self.unlabeled is None else "self_training"
-        return f"{name}_dino" if "dino" in inputs.model(self.init).spec.architecture else name
+        return name if spec.is_published else "few_images"
 
     def required_data(self) -> str:
         if self.data is None:

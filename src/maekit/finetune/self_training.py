@@ -9,13 +9,13 @@ from maekit.common.lru import LruCache
 from maekit.data.batch import Batch
 from maekit.data.loading.sampler import Sampler
 from maekit.finetune.from_labels import ClassifyConfig, FromLabels
-from maekit.inference.estimates import on_shared_images, top1_results
 from maekit.models.spec import Model
 from maekit.objectives.classification import LabelLoss
 from maekit.objectives.pseudo_labels import PseudoLabelled
 from maekit.runtime.devices import Runtime
 from maekit.training.inputs import Inputs
 from maekit.training.state import TrainState
+from maekit.training.teacher import Teacher
 
 _USUAL_EMA = 0.99
 
@@ -28,10 +28,14 @@ class SelfTraining(FromLabels):
     def __init__(self, config: ClassifyConfig, inputs: Inputs, runtime: Runtime) -> None:
         super().__init__(config, inputs, runtime)
         self.ema = config.ema or _USUAL_EMA
+        self.closing_images += 2 * self.inheritance.aside.count if self.inheritance else 0
         self._guessers = LruCache(self.predictor, 1)
 
     def new_samplers(self) -> list[Sampler]:
-        return self.mixed_samplers(self.train, self.inputs.sources.unlabelled(str(self.config.unlabeled)))
+        pool = self.inputs.sources.unlabelled(str(self.config.unlabeled))
+        if self.init and not self.folds:
+            pool = self.less_those_set_aside(pool, [self.init], list(self.train.label_counts.classes))
+        return self.mixed_samplers(self.train, pool)
 
     def new_objective(self, model: Model, label_loss: LabelLoss) -> PseudoLabelled:
         require(not model.spec.multi_label, "--unlabeled needs one label per image. `maekit distill` takes several.")
@@ -49,10 +53,10 @@ class SelfTraining(FromLabels):
         self.objective.end_step()
 
     def inherit_score(self) -> None:
-        """It is taken to keep at least the accuracy of the classifier that it starts from."""
-        if self.init and self.config.val_share:
-            for scores in on_shared_images([self.init], self.objective.spec.classes):
-                self.inherited_results = top1_results(scores)
+        if self.init and self.inheritance:
+            spec, student = self.objective.spec, self.predictor(self.objective.network)
+            start = Teacher(self.init, spec.classes, spec.preprocessing, self.runtime)
+            self.inherited_results = self.inheritance.of_self_trained(student, start.logits_of(self.inheritance.aside))
 
     def summary(self) -> dict[str, str]:
         rows = [sampler.rows for sampler in self.samplers]

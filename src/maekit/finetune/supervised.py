@@ -10,12 +10,13 @@ from torch import nn
 
 from maekit.common.console import say
 from maekit.common.errors import require
-from maekit.common.settings import LOCATION, MAIN, Given
+from maekit.common.settings import EXECUTION, LOCATION, MAIN, Given
 from maekit.data.augment.augmenter import AugmentConfig
 from maekit.data.loading.sampler import Sampler
 from maekit.data.sources.content import checksums
 from maekit.data.sources.labels import class_ids
 from maekit.data.sources.source import Source
+from maekit.finetune.inherited import Inheritance
 from maekit.inference.calibration import can_calibrate, fit_scale, scale_head
 from maekit.inference.estimates import Score, for_lineage, held_out_record, score_test_split, score_unseen
 from maekit.inference.measure import measure, measure_scores
@@ -44,6 +45,8 @@ class SupervisedConfig(TrainConfig):
     """The share of each batch that comes from --unlabeled."""
     val_share: float = 0.1
     """The share of each class to hold out when there is no other validation data. 0 trains on everything."""
+    score_test: bool = field(default=True, metadata=EXECUTION)
+    """Score the final model on the test split of --data, if it has one."""
     calibrate: bool = True
     """Scale the head so that scores match how often they are right, given 30 held-out images. No label changes."""
     label_smoothing: float = 0.0
@@ -73,6 +76,7 @@ class SupervisedMethod(Method):
         self.augment = config.augment
         self.earlier_models = [self.init] if self.init else []  # all that this one learns from
         self.scores: list[Score] = []
+        self.inheritance: Inheritance | None = None
         self.inherited_results: dict[str, float] = {}  # where every label had been learnt before this run
 
     @property
@@ -113,6 +117,12 @@ class SupervisedMethod(Method):
             samplers.append(Sampler(unlabelled, rows - labelled_rows, config.seed + 1, None, *shared))
         return samplers
 
+    def less_those_set_aside(self, pool: Source, teachers: Sequence[Model], classes: Sequence[str]) -> Source:
+        """The unlabelled images to train on. It also sets `inheritance`, where no labels are held out."""
+        if not self.val and self.config.val_share:
+            self.inheritance = Inheritance.of(teachers, classes, pool)
+        return self.inheritance.rest if self.inheritance else pool
+
     def plans_cross_validation(self, train: Source) -> bool:
         return False
 
@@ -120,7 +130,10 @@ class SupervisedMethod(Method):
         spec = replace(spec, classes=tuple(classes), multi_label=multi_label, pretraining=None)
         if self.val:  # to refuse unknown classes before training
             class_ids(self.val, spec.classes, spec.label_aliases())
-        scored = [self.val.count if self.val else 0, self.inputs.sources.test_count(self.config.data)]
+        scored = [
+            self.val.count if self.val else 0,
+            self.config.score_test * self.inputs.sources.test_count(self.config.data),
+        ]
         self.closing_images += sum(scored) + _PICTURED
         return spec
 
@@ -163,10 +176,14 @@ class SupervisedMethod(Method):
 
     def finish(self, folder: RunFolder) -> None:
         if score := self.held_out_score(folder):
+            score = replace(score, scored_on="unsure") if self._may_have_seen(score) else score
             self.scores.append(self._calibrated(score) if self.config.calibrate else score)
         else:
             self.inherit_score()
-        self.scores += score_test_split(self.inputs.sources, self.config.data, self.model.trained_on, self.measure)
+        if self.config.score_test:
+            self.scores += score_test_split(self.inputs.sources, self.config.data, self.model.trained_on, self.measure)
+        if self.config.val_share and not self.scores and not self.inherited_results:
+            say("No labelled image was left to score the model on. `maekit evaluate` scores it on others.")
 
     def held_out_score(self, folder: RunFolder) -> Score | None:
         scored_on = "selection" if self.val_chooses else "validation"
@@ -175,6 +192,13 @@ class SupervisedMethod(Method):
     def inherit_score(self) -> None:
         """Where nothing was held out, set `inherited_results` if an earlier model's score says enough."""
 
+    def _may_have_seen(self, score: Score) -> bool:
+        """A checkpoint or a download does not say which images it has learnt from."""
+        config, classes = self.config, sorted(self.objective.spec.classes)
+        is_our_split = score.scored_on != "training" and not self.inputs.sources.validation(config.data, config.val)
+        unknown = (sorted(model.spec.classes) for model in self.earlier_models if not len(model.trained_on))
+        return is_our_split and classes in unknown
+
     def _calibrated(self, score: Score) -> Score:
         spec, metrics = self.objective.spec, score.metrics
         if not can_calibrate(metrics.sample, score.scored_on):
@@ -182,7 +206,7 @@ class SupervisedMethod(Method):
         scale = self.runtime.on_first(lambda: fit_scale(metrics.sample, spec.multi_label))
         scale_head(self.objective.network, scale)
         say(f"Calibrated the scores on {len(metrics.sample):,} held-out images, at a temperature of {1 / scale:.2f}.")
-        if len(metrics.sample) < metrics.count:
+        if self.val and len(metrics.sample) < metrics.count:
             return replace(score, metrics=self.measure(score.source))
         scaled = measure_scores(metrics.sample.scaled(scale), spec, score.source, self.runtime)
         return replace(score, metrics=replace(scaled, unreadable=metrics.unreadable))

@@ -15,7 +15,7 @@ _SEARCH_STEPS = 14
 
 def can_calibrate(scores: Scores, scored_on: str) -> bool:
     """Whether there is enough held-out evidence."""
-    return scored_on != "training" and len(scores) >= _FEWEST_IMAGES
+    return scored_on not in ("training", "unsure") and len(scores) >= _FEWEST_IMAGES
 
 
 def fit_scale(scores: Scores, multi_label: bool) -> float:

@@ -98,7 +98,7 @@ def features_of(predictor: Predictor, source: Source, pool: Output = "model") ->
     predictor.unreadable = {}
     if len(missing):
         with cache.writing() as write:
-            for batch in predictor.batches(source.select(~found), "features", shared=False):
+            for batch in predictor.batches(source.select(~found), "features", part_of=source.count):
                 vectors = predictor.pooled(batch.images, pool).cpu().numpy()
                 require(np.isfinite(vectors).all(), "The model's features are not finite. Try --precision fp32.")
                 positions = missing[batch.seeds.numpy()]
@@ -107,6 +107,13 @@ def features_of(predictor: Predictor, source: Source, pool: Output = "model") ->
     require(found.any(), f"No image of {source.name} can be read: {abridged(predictor.unreadable)}.")
     no_labels = csr_array((source.count, 0), dtype=bool)
     return Features(file, width, no_labels, np.flatnonzero(found), predictor.runtime.device)
+
+
+def uncached_count(predictor: Predictor, source: Source, pool: Output = "model") -> int:
+    found = np.zeros(source.count, bool)
+    for positions, _ in FeatureCache(predictor, pool).read(stored_checksums(source)):
+        found[positions] = True
+    return int((~found).sum())
 
 
 def labelled_features(predictor: Predictor, source: Source, spec: ModelSpec, pool: Output = "model") -> Features:

@@ -30,7 +30,7 @@ class FrozenClassifier:
         self.trained_on = np.union1d(predictor.model.trained_on, checksums(train))
 
         # A backbone that was fine-tuned on an image gives its label away.
-        learnt_before = predictor.model.trained_on
+        learnt_before = predictor.model.backbone_trained_on
         has_seen_all = np.isin(checksums(train), learnt_before).all()
         self._scored_on = "training" if has_seen_all else "cross-validation"
         self.folds = probe_folds(train, learnt_before[:0] if has_seen_all else learnt_before)

@@ -5,9 +5,10 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
+from PIL import Image
 
 from maekit.common.errors import MaekitError, UnreadableImage, require
 from maekit.data.images.centre import AnyPicture, open_picture
@@ -15,7 +16,7 @@ from maekit.data.images.memory import image_bytes, is_one_image, is_path
 from maekit.data.images.preprocessing import Preprocessing
 from maekit.inference.prediction import Prediction
 
-Output = Literal["scores", "features"]
+OutputKind = Literal["scores", "features"]
 T = TypeVar("T")
 
 
@@ -25,7 +26,14 @@ class LoadedModel(ABC):
     preprocessing: Preprocessing
     classes: tuple[str, ...]
     multi_label: bool
+    network: Any  # the timm model, or an ONNX file's session
 
+    @overload
+    def predict(self, images: str | os.PathLike[str] | bytes | Image.Image) -> Prediction: ...
+    @overload
+    def predict(self, images: list[Any] | tuple[Any, ...]) -> list[Prediction]: ...
+    @overload
+    def predict(self, images: Any) -> Any: ...
     def predict(self, images: Any) -> Any:
         """A `Prediction` for one image, a list for a list, and for a generator an iterator that reads as it goes."""
         require(self.classes, "This model is an encoder with no trained head. Use its `embed`.")
@@ -48,7 +56,7 @@ class LoadedModel(ABC):
         return input_transform(self.preprocessing)
 
     @abstractmethod
-    def outputs(self, images: Iterable[Any], output: Output) -> Iterator[np.ndarray]:
+    def outputs(self, images: Iterable[Any], output: OutputKind) -> Iterator[np.ndarray]:
         """One row for each image, in order."""
 
     def _predictions(self, images: Iterable[Any]) -> Iterator[Prediction]:

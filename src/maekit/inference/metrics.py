@@ -21,10 +21,11 @@ MEASURES = {
 # What a score can come from. Only those in ESTIMATES say what to expect of new images.
 SCORED_ON = {
     "test": "test images",
-    "validation": "validation images that chose nothing",
+    "validation": "validation images that did not choose its weights",
     "cross-validation": "images in cross-validation",
     "teacher": "images that its teacher held out, as a cautious estimate",
     "selection": "validation images that also chose the weights, so it is not an estimate",
+    "unsure": "images that its starting weights or teacher may have learnt from, so it is not an estimate",
     "training": "images whose labels were learnt from, so it is not an estimate",
 }
 ESTIMATES = ("test", "validation", "cross-validation", "teacher")

@@ -19,7 +19,7 @@ from maekit.data.images.raster import with_bands
 from maekit.data.images.scaled import ScaledPicture
 from maekit.data.images.unreadable import Unreadable
 from maekit.data.sources.source import Contents, Source
-from maekit.inference.loaded import LoadedModel, Output
+from maekit.inference.loaded import LoadedModel, OutputKind
 
 _AHEAD = 4  # images for each thread
 
@@ -40,10 +40,10 @@ class OnnxModel(LoadedModel):
         options.intra_op_num_threads = 1 if many_images else self._threads
         options.log_severity_level = 3
         try:
-            self._session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+            self.network = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # the runtime's errors have no common base
             raise MaekitError(f"The ONNX file {name} is damaged: {first_line(error)}") from None
-        self.metadata = self._session.get_modelmeta().custom_metadata_map
+        self.metadata = self.network.get_modelmeta().custom_metadata_map
         require(
             {"labels", "preprocessing", "activation"} <= self.metadata.keys(),
             f"{name} was not made by `maekit export`.",
@@ -51,11 +51,11 @@ class OnnxModel(LoadedModel):
         self.classes = tuple(json.loads(self.metadata["labels"]))
         self.multi_label = self.metadata["activation"] == "sigmoid"
         self.preprocessing = Preprocessing.from_metadata(json.loads(self.metadata["preprocessing"]))
-        self._input = self._session.get_inputs()[0].name
+        self._input = self.network.get_inputs()[0].name
         self.preprocesses = self._input == "image"
         self.unreadable: dict[str, str] = {}
 
-    def outputs(self, images: Iterable[Any], output: Output) -> Iterator[np.ndarray]:
+    def outputs(self, images: Iterable[Any], output: OutputKind) -> Iterator[np.ndarray]:
         require(output == "scores" or not self.classes, "A classifier's ONNX file gives only scores.")
         run = partial(self._viewed, self._run)
         if isinstance(images, Sized) and len(images) == 1:
@@ -90,7 +90,7 @@ class OnnxModel(LoadedModel):
         unreadable.summarise()
 
     def _run(self, picture: AnyPicture) -> np.ndarray:
-        outputs = self._session.run(None, {self._input: self.input_for(picture)[None]})[0][0]
+        outputs = self.network.run(None, {self._input: self.input_for(picture)[None]})[0][0]
         if self.preprocesses or not self.classes:
             return outputs
         return np.exp(-np.logaddexp(0, -outputs) if self.multi_label else outputs - np.logaddexp.reduce(outputs))

@@ -50,16 +50,19 @@ class Predictor:
         self.precision = "fp32" if runtime.precision_is_auto and not is_transformer(self.network) else runtime.precision
 
     def batches(
-        self, source: Source, title: str | None, class_ids: Mapping[str, int] | None = None, shared: bool = True
+        self, source: Source, title: str | None, class_ids: Mapping[str, int] | None = None, part_of: int | None = None
     ) -> Iterator[Batch]:
-        """This process's share, normalised, on the device. Silent without a title. Bad files go to `unreadable`."""
+        """This process's share, normalised, on the device. Silent without a title. Bad files go to `unreadable`.
+
+        A source that is `part_of` some number of images is not shared: this process takes all of it.
+        """
         runtime = self.runtime
         quiet = title is None
-        unreadable = Unreadable(source.count)
+        unreadable = Unreadable(part_of or source.count)
         self.unreadable = unreadable.files
         class_count = 0 if class_ids is None else max(len(self.model.spec.classes), 1 + max(class_ids.values()))
         ordered = OrderedLoader(source, self.model.spec.preprocessing, self.batch_size, class_ids, class_count)
-        starts = ordered.share(runtime.rank, runtime.world_size) if shared else ordered.share()
+        starts = ordered.share() if part_of else ordered.share(runtime.rank, runtime.world_size)
         with Bar(title or "", min(source.count, len(starts) * self.batch_size), hidden=quiet) as bar:
             for batch in ordered.load(starts, runtime.workers, runtime.on_gpu):
                 unreadable.add(batch.unreadable, quietly=quiet)

@@ -19,7 +19,7 @@ from maekit.data.images.memory import image_bytes
 from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.loading.loader import as_channels
 from maekit.data.loading.resize import resize
-from maekit.inference.loaded import LoadedModel, Output
+from maekit.inference.loaded import LoadedModel, OutputKind
 from maekit.inference.predictor import Predictor
 from maekit.inference.scores import probabilities
 from maekit.models.adapt import sensible_size, with_preprocessing
@@ -47,7 +47,7 @@ class TorchModel(LoadedModel):
         self.classes = model.spec.classes
         self.multi_label = model.spec.multi_label
 
-    def outputs(self, images: Iterable[Any], output: Output) -> Iterator[np.ndarray]:
+    def outputs(self, images: Iterable[Any], output: OutputKind) -> Iterator[np.ndarray]:
         predictor, size = self._predictor, self._predictor.batch_size
         view = partial(self._viewed, partial(_view, self.preprocessing))
         if isinstance(images, Sized) and len(images) == 1:

@@ -17,6 +17,7 @@ from maekit.data.images.preprocessing import Preprocessing
 FORMAT_VERSION = 2  # of model folders and checkpoints. 2 brings value ranges, and other channels than three
 # Width to: name, depth, heads.
 VIT_SIZES = {192: ("tiny", 12, 3), 384: ("small", 12, 6), 768: ("base", 12, 12), 1024: ("large", 24, 16)}
+_MASKED = ("mae", "simmim")  # the stages that read no labels
 
 
 class Pretraining(TypedDict):
@@ -71,9 +72,15 @@ class ModelSpec:
     @property
     def is_published(self) -> bool:
         """Whether it is, or descends from, weights from elsewhere that need only a light touch. MAE's need more."""
-        if self.pretraining or any(entry["stage"] in ("mae", "simmim") for entry in self.lineage):
+        is_bare_encoder = self.is_plain_vit and not (self.classes or self.base_model or self.lineage)
+        is_masked = self.pretraining or any(entry["stage"] in _MASKED for entry in self.lineage)
+        if is_masked or is_bare_encoder or re.search(r"\b(mae|simmim)\b", self.base_model or ""):
             return False
         return self.base_model is not None or not self.lineage or self.lineage[0].get("from_weights", False)
+
+    @property
+    def is_dinov2(self) -> bool:
+        return "dinov2" in self.architecture
 
     @property
     def is_plain_vit(self) -> bool:
@@ -127,6 +134,15 @@ class Model:
     trained_on: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
     # The `logits` and `targets` behind its stated score, with the `checksums` of their images.
     held_out: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def backbone_trained_on(self) -> np.ndarray:
+        """A probe takes no steps, so only its head has seen the labels."""
+        return (
+            self.trained_on
+            if any(entry["steps"] for entry in self.spec.lineage if entry["stage"] not in _MASKED)
+            else self.trained_on[:0]
+        )
 
     @property
     def parameter_count(self) -> int:

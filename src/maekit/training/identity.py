@@ -1,6 +1,7 @@
 """What makes a run the run that it is, and what it writes down about its settings."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
@@ -13,6 +14,7 @@ from maekit.data.shards.location import without_secrets
 from maekit.data.sources.content import content_digest
 from maekit.data.sources.source import Source
 from maekit.models.checkpoint import weights_checksum
+from maekit.models.spec import Model
 from maekit.training.method import Method
 
 
@@ -30,22 +32,24 @@ def settings_yaml(config: Any) -> str:
 
 
 def run_identity(stage: str, method: Method) -> dict[str, Any]:
+    trained = [(sampler.source, sampler.class_ids is not None) for sampler in method.samplers]
+    val = (method.val, bool(method.objective.spec.classes)) if method.val else None
+    inputs = inputs_identity(stage, trained, val, [method.init] if method.init else [])
+    return inputs | method.identity() | deciding_settings(method.config)
+
+
+def inputs_identity(
+    stage: str, trained: Sequence[tuple[Source, bool]], val: tuple[Source, bool] | None, models: Sequence[Model]
+) -> dict[str, Any]:
+    """Each source comes with whether its labels are read."""
     return {
         "stage": stage,
-        "the data": "+".join(described(sampler.source) for sampler in method.samplers),
-        "the validation data": method.val and described(method.val),
-        "the data's content": _content(method),
-        "the starting weights": method.init and weights_checksum(method.init.network),
-        **method.identity(),
-        **deciding_settings(method.config),
+        "the data": "+".join(_described(source) for source, _ in trained),
+        "the validation data": val and _described(val[0]),
+        "the data's content": digest([content_digest(*each) for each in (*trained, val) if each])[:12],
+        "the starting weights": "+".join(weights_checksum(model.network) for model in models) or None,
     }
 
 
-def _content(method: Method) -> str:
-    sources = [(sampler.source, sampler.class_ids is not None) for sampler in method.samplers]
-    sources += [(method.val, bool(method.objective.spec.classes))] if method.val else []
-    return digest([content_digest(source, labelled) for source, labelled in sources])[:12]
-
-
-def described(source: Source) -> str:
+def _described(source: Source) -> str:
     return f"{source.count} images ({source.fingerprint[:12]})"

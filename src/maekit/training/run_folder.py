@@ -159,7 +159,7 @@ class RunFolder:
         advice = "To start afresh, choose a new --out or delete that one."
         if self.model.exists() and {"epochs", "steps", "minutes"} & set(changed):
             advice += f" To train it further on a new schedule, use --init {self.path} and a new --out."
-        elif not self.model.exists() and set(changed) <= set(defaults):
+        elif not self.model.exists() and set(changed) & set(defaults):
             advice += f" To resume it as it was, use --config {self.path / 'config.yaml'}."
         require(not changed, f"{self.path} holds a different run: {differences}. {advice}")
 

@@ -1,6 +1,7 @@
 """A training stage is a command that takes recipes and trains a `Method`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, ParamSpec
 
@@ -10,6 +11,7 @@ from maekit.cli.recipes import combine, find_recipe, read_recipe, recipe_names, 
 from maekit.common.console import announced, say
 from maekit.common.settings import Settings
 from maekit.runtime.devices import Runtime
+from maekit.training.identity import deciding_settings
 from maekit.training.inputs import Inputs
 from maekit.training.method import Method
 from maekit.training.run import run_method
@@ -35,6 +37,7 @@ class Stage(Command[P, RunFolder]):
             config, given, inputs = self._resolve(parser, flags)
         given = {name: value for name, value in given.items() if name not in parser.implied}
         folder = RunFolder(Path(config.out or f"runs/{self.name}").expanduser())
+        config = _as_it_began(config, given, folder)
         inputs.sources.as_version_1 = folder.format_version == 1
         with Runtime(config) as runtime:
             with announced("Checking the data, and loading the model."):
@@ -61,3 +64,11 @@ class Stage(Command[P, RunFolder]):
         say(f"No --config was given, so the recipe is {name}.")
         recipe, _ = read_recipe(parser, self.name, find_recipe(self.name, name))
         return parser.build(combine(without_model_size(recipe) if config.init else recipe, flags)), flags, inputs
+
+
+def _as_it_began(config: Any, given: Settings, folder: RunFolder) -> Any:
+    """A recipe may have gained a setting since the run in the folder began. That run keeps the default."""
+    if not (stored := folder.stored_identity()):
+        return config
+    newer = deciding_settings(config).keys() - stored.keys() - given.keys()
+    return replace(config, **{field.name: field.default for field in fields(config) if field.name in newer})

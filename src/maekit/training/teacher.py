@@ -13,7 +13,7 @@ from maekit.data.augment.augmenter import Normaliser
 from maekit.data.images.preprocessing import Preprocessing
 from maekit.data.sources.labels import match_classes
 from maekit.data.sources.source import Source
-from maekit.inference.features import features_of, share_features
+from maekit.inference.features import features_of, share_features, uncached_count
 from maekit.inference.logistic import LinearHead
 from maekit.inference.predictor import Output, Predictor
 from maekit.models.adapt import with_preprocessing
@@ -36,13 +36,17 @@ class Teacher:
             (low, high), (own_low, own_high) = ranges.permute(0, 2, 1)[..., None, None]
             self.rescale = (high - low) / (own_high - own_low), 255 * (low - own_low) / (own_high - own_low)
         self.student_input = Normaliser(student.mean, student.std, runtime.device)
+        self._cached: Output = "model" if len(heads(model.network)) == 1 else "logits"  # DeiT's heads read a token each
         self.checksum = weights_checksum(model.network)
         self.order = torch.tensor(aligned_classes(model, classes), device=runtime.device)
 
+    def seconds_for(self, source: Source) -> float:
+        """About how long `logits_of` would take on one device."""
+        return uncached_count(self.predictor, source, self._cached) / self.predictor.speed()
+
     def logits_of(self, source: Source) -> Callable[[list[int]], Tensor]:
         """A function of positions in the source. It runs on the centre of each image that the cache lacks."""
-        network = self.predictor.network
-        pool: Output = "model" if len(heads(network)) == 1 else "logits"  # DeiT's heads read a token each
+        network, pool = self.predictor.network, self._cached
         share_features(self.predictor, source, pool)
         features = features_of(self.predictor, source, pool)
 

@@ -76,6 +76,7 @@ class Trainer:
         self._saved_step = state.step
         steps = range(state.step, self.schedule.steps)
         forecast = Forecast(self._work_left(steps), silent=config.is_timed or self.method.is_trial)
+        stop_signal = 0
         with (
             SaveSignals(runtime, config.save_minutes * 60) as signals,
             closing(self.loader.load(steps, self.placement.microbatches, runtime.workers, runtime.on_gpu)) as batches,
@@ -93,7 +94,7 @@ class Trainer:
                 if stop_signal:
                     break
             runtime.on_first(self.checkpoints.wait)
-        if state.step < steps.stop:
+        if stop_signal and (state.step < steps.stop or self.method.further_training):
             cause = signal.Signals(stop_signal).name
             raise Stopped(f"Stopped by {cause} at step {state.step}. The same command resumes.", stop_signal)
         state.load_final_weights()

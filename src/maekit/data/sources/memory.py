@@ -63,12 +63,18 @@ def open_object(name: str, held: Any, options: SourceOptions) -> Dataset:
 
 
 def _cells(name: str, held: Any) -> Mapping[str, Sequence[Any]]:
+    if hasattr(held, "dataset") and hasattr(held, "indices"):  # torch's Subset
+        whole = _cells(name, held.dataset)
+        return {column: [cells[int(row)] for row in held.indices] for column, cells in whole.items()}
     if hasattr(held, "samples") and hasattr(held, "classes"):  # torchvision's ImageFolder
         held = [(path, held.classes[index]) for path, index in held.samples]
     elif hasattr(held, "to_pydict"):  # pyarrow
         held = held.to_pydict()
     elif hasattr(held, "columns"):  # pandas and polars
         held = {column: held[column].to_list() for column in held.columns}
+    require(
+        getattr(held, "transform", None) is None, f"{name} would give transformed images. Set its transform to None."
+    )
     if isinstance(held, Mapping):
         return {str(column): list(cells) for column, cells in held.items()}
     require(
