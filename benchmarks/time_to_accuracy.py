@@ -50,6 +50,7 @@ def _peer(cifar: Path, out: Path, seconds: float) -> tuple[Attempt, Path, dict[A
         peer = PeerSearch(cifar, out)
         best = peer.search(seconds)
     by_length = {attempt.seconds: attempt for attempt in sorted(peer.tried, key=peer.tried.__getitem__)}
+    by_length[best.seconds] = best  # of equal scores
     return best, peer.encoder(best), {by_length[n]: peer.top1(by_length[n], "val") for n in sorted(by_length)}
 
 

@@ -113,7 +113,7 @@ def toy_arguments(tmp_path, monkeypatch):
         save_model(new_model(architecture, (32, 32), classes=("a", "b")), tmp_path / name)
         monkeypatch.setattr(accuracy, name, str(tmp_path / name))
     for shift, folder in enumerate(["labelled_0", "labelled_more", "tuning", "test", "all_labels"]):
-        for n in range(12):
+        for n in range(22):
             image = encoded(noisy((99 + 50 * (n % 2), 99, 99), [shift, n]))
             write_files(tmp_path / "sets/clothing", {f"{folder}/{n % 2}/{n}.jpg": image, f"photos/{n}.jpg": image})
     (tmp_path / "tiffs").mkdir()

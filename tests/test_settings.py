@@ -64,7 +64,7 @@ TRIALS = {
     "early_sizes": [[8]],
     "drop_path": [0.5],
     "skip_dropped_paths": [True],
-    "ema": [0.9],
+    "ema": [0.5],
     "optim.name": ["lars", "adamw"],
     "optim.lr": [0.02],
     "optim.base_lr": [0.02],
@@ -218,6 +218,8 @@ def test_a_flag_changes_the_result_or_gets_a_notice_or_is_about_execution(flag, 
             outcomes[set_up] = "refused"
             continue
         noticed = f"--{flag} has no effect" in capsys.readouterr().err
+        if value is False and not changed:  # a switch that is off is never untrue
+            continue
         outcomes[set_up] = "wrong" if changed == noticed else "acts" if changed else "noticed"
     assert "wrong" not in outcomes.values(), outcomes
     assert "acts" in outcomes.values(), outcomes

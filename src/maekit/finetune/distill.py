@@ -225,7 +225,7 @@ class Distill(SupervisedMethod):
             name: {"architecture": spec.architecture, "base_model": spec.base_model, "license": spec.license}
             for name, spec in zip(("teacher", "second_teacher"), specs, strict=False)
         }
-        return super().lineage() | teachers | {"loss": self.config.loss}
+        return super().lineage() | teachers | {"loss": self.config.loss, "teacher_once": self.config.teacher_once}
 
     def _open_sources(self) -> tuple[Source | None, Source | None]:
         """Labelled and unlabelled images. It also sets `val`."""

@@ -63,6 +63,8 @@ def open_object(name: str, held: Any, options: SourceOptions) -> Dataset:
 
 
 def _cells(name: str, held: Any) -> Mapping[str, Sequence[Any]]:
+    if is_one_image(held):
+        return {"image": [held]}
     if hasattr(held, "dataset") and hasattr(held, "indices"):  # torch's Subset
         whole = _cells(name, held.dataset)
         return {column: [cells[int(row)] for row in held.indices] for column, cells in whole.items()}
@@ -77,10 +79,8 @@ def _cells(name: str, held: Any) -> Mapping[str, Sequence[Any]]:
     )
     if isinstance(held, Mapping):
         return {str(column): list(cells) for column, cells in held.items()}
-    require(
-        isinstance(held, Iterable) or is_one_image(held) or hasattr(held, "__getitem__"), f"{name} holds no images."
-    )
-    rows = [held] if is_one_image(held) else list(held)
+    require(isinstance(held, Iterable) or hasattr(held, "__getitem__"), f"{name} holds no images.")
+    rows = list(held)
     require(rows, f"{name} is empty.")
     if all(isinstance(row, Mapping) for row in rows):
         return {str(column): [row.get(column) for row in rows] for column in rows[0]}
