@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 import tifffile
+import torch
 from PIL import Image
 from processes import ROOT, command, succeed
 from samples import new_model, read_csv, timm_outputs, train, write_files
@@ -16,6 +17,7 @@ from samples import new_model, read_csv, timm_outputs, train, write_files
 import maekit
 from maekit import MaekitError
 from maekit.commands import export
+from maekit.models.convert import onnx_int8
 from maekit.models.folder import save_model
 from maekit.models.spec import Model, build
 
@@ -142,3 +144,23 @@ def test_what_a_file_cannot_do_is_refused(exported, colours, tmp_path):
         maekit.embed(model=exported[False], data=colours)
     with pytest.raises(MaekitError, match="is damaged"):
         maekit.load(write_files(tmp_path, {"cut.onnx": exported[False].read_bytes()[:999]}) / "cut.onnx")
+
+
+def test_int8_survives_a_channel_that_dwarfs_the_rest(colours, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    model = new_model("vit_tiny_patch16_224", (32, 32), {"embed_dim": 32, "depth": 1, "num_heads": 1})
+    mlp = model.network.blocks[0].mlp
+    mlp.fc1.bias.data[0], mlp.fc2.weight.data[:, 0] = 300, 0
+    save_model(model, tmp_path / "model")
+    files = sorted(colours.glob("*/*"))
+    expected = maekit.load(tmp_path / "model").embed(files)
+
+    def error(name):
+        file = maekit.export(
+            model=tmp_path / "model", format="onnx", int8=True, data=files, max_loss=99, out=tmp_path / name
+        )
+        return np.abs(maekit.load(file).embed(files) - expected).mean()
+
+    tamed = error("tamed.onnx")
+    monkeypatch.setattr(onnx_int8, "_OUTLIER", np.inf)
+    assert tamed < error("plain.onnx") / 2
