@@ -169,7 +169,7 @@ class Distill(SupervisedMethod):
     def inherit_score(self) -> None:
         if inheritance := self.inheritance:
             student, teacher_logits = self.predictor(self.objective.network), self._teacher_logits_of(inheritance.aside)
-            self.inherited_results = inheritance.of_distilled(student, teacher_logits, self.config.calibrate)
+            self.inherited_results = inheritance.results(student, teacher_logits, self.config.calibrate)
 
     def report(self, folder: RunFolder) -> Report:
         if self.cache:

@@ -1,6 +1,7 @@
 """A score for a student whose teacher has learnt from every label, so that no labelled image is new to it.
 
-It is the teacher's held-out accuracy, less what the student loses against it on unlabelled images that were set aside.
+It is the teacher's held-out accuracy, or how often the two agree on unlabelled images that were set aside, if that is
+lower. A student may be mending its teacher's errors, but it cannot mend more than there are.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,26 +46,17 @@ class Inheritance:
         aside = np.isin(keys, fresh[: np.clip(int(_SET_ASIDE_SHARE * len(fresh)), _FEWEST_SET_ASIDE, _MOST_SET_ASIDE)])
         return cls(averaged(scores), pool.select(aside), pool.select(~aside))
 
-    def of_distilled(self, student: Predictor, teacher_logits: LogitsAt, calibrate: bool) -> dict[str, float]:
-        """The teacher's calibrated scores are taken as the truth. They can calibrate the student too."""
-        multi_label = student.model.spec.multi_label
-        logits, positions = self._logits(student)
-        truth = probabilities(
-            teacher_logits(positions.tolist()).cpu() * fit_scale(self.held_out, multi_label), multi_label
-        )
-        if calibrate:
-            scale_head(student.network, fit_scale(Scores(logits, truth, positions), multi_label))
-        kept = truth.gather(1, logits.argmax(dim=1, keepdim=True)).sum() / truth.amax(dim=1).sum()
-        return top1_results(self.held_out, float(kept))
-
-    def of_self_trained(self, student: Predictor, teacher_logits: LogitsAt) -> dict[str, float]:
-        """It is meant to mend its teacher's errors. Only changes beyond as many as those count against it."""
-        logits, positions = self._logits(student)
-        agreement = (logits.argmax(dim=1) == teacher_logits(positions.tolist()).argmax(dim=1).cpu()).double().mean()
-        accuracy = top1_results(self.held_out)["top1"] / 100
-        return top1_results(self.held_out, min(1.0, float(agreement) / max(accuracy, 1e-9)))
-
-    def _logits(self, student: Predictor) -> tuple[Tensor, Tensor]:
+    def results(self, student: Predictor, teacher_logits: LogitsAt, calibrate: bool) -> dict[str, float]:
+        """With `calibrate`, the student's scores are also scaled to the teacher's."""
         batches = student.batches(self.aside, None, part_of=self.aside.count)
-        logits, positions = zip(*((student.logits(batch.images).cpu(), batch.seeds) for batch in batches), strict=True)
-        return torch.cat(logits), torch.cat(positions)
+        parts = [(student.logits(batch.images).cpu(), batch.seeds) for batch in batches]
+        logits, positions = map(torch.cat, zip(*parts, strict=True))
+        taught, multi_label = teacher_logits(positions.tolist()).cpu(), student.model.spec.multi_label
+        if calibrate:
+            truth = probabilities(taught * fit_scale(self.held_out, multi_label), multi_label)
+            scale_head(student.network, fit_scale(Scores(logits, truth, positions), multi_label))
+        answers = logits.argmax(dim=1, keepdim=True)
+        agrees = answers == taught.argmax(dim=1, keepdim=True)
+        if multi_label:  # any of the teacher's labels will do
+            agrees |= taught.gather(1, answers) > 0
+        return top1_results(self.held_out, at_most=100 * float(agrees.double().mean()))

@@ -56,7 +56,9 @@ class SelfTraining(FromLabels):
         if self.init and self.inheritance:
             spec, student = self.objective.spec, self.predictor(self.objective.network)
             start = Teacher(self.init, spec.classes, spec.preprocessing, self.runtime)
-            self.inherited_results = self.inheritance.of_self_trained(student, start.logits_of(self.inheritance.aside))
+            # It should outgrow its start, whose scores are thus nothing to calibrate on.
+            start_logits = start.logits_of(self.inheritance.aside)
+            self.inherited_results = self.inheritance.results(student, start_logits, calibrate=False)
 
     def summary(self) -> dict[str, str]:
         rows = [sampler.rows for sampler in self.samplers]

@@ -76,10 +76,9 @@ def averaged(scores: Sequence[Scores]) -> Scores:
     return replace(scores[0], logits=torch.stack([each.logits for each in scores]).mean(dim=0))
 
 
-def top1_results(scores: Scores, kept: float = 1.0) -> dict[str, float]:
-    """`kept` is the share of that accuracy which is claimed."""
-    top1 = 100 * kept * float(scores.targets.gather(1, scores.logits.argmax(dim=1, keepdim=True)).double().mean())
-    return accuracy_results(top1, len(scores), "teacher")
+def top1_results(scores: Scores, at_most: float = 100.0) -> dict[str, float]:
+    top1 = 100 * float(scores.targets.gather(1, scores.logits.argmax(dim=1, keepdim=True)).double().mean())
+    return accuracy_results(min(top1, at_most), len(scores), "teacher")
 
 
 def for_lineage(scores: Sequence[Score]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from maekit.runtime.devices import Runtime
 _MAX_GRAPHS = 1024  # one for each kind of block, image size and size of microbatch
 # Images times parameters, past which a process works long enough to repay compilation.
 _WORTH_COMPILING = {"cpu": 2e11, "cuda": 2e13}
-WORK_PER_MINUTE = {"cpu": 2.5e10, "cuda": 4e12}  # roughly
+WORK_PER_MINUTE = {"cpu": 1e10, "cuda": 4e12}  # roughly
 
 
 def should_compile(asked: bool | None, work: float, runtime: Runtime) -> bool:
