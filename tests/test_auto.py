@@ -95,7 +95,12 @@ def with_scores(logits, checksums):
 
 @pytest.mark.parametrize(
     ("frozen", "fine_tuned", "best"),
-    [([1, 1, 1, 1], [1, -2, -2, 1], 0), ([-2, 1, -2, 1], [1, 1, 1, 1], 1), ([-1, 3, 3, 3], [3, -1, 3, 3], 2)],
+    [
+        ([1, 1, 1, 1], [1, -2, -2, 1], 0),
+        ([-2, 1, -2, 1], [1, 1, 1, 1], 1),
+        ([-1, 3, 3, 3], [3, -1, 3, 3], 2),
+        ([-2, -2, 3, 3], [3, 3, -1, 3], 1),
+    ],
 )
 def test_routes_are_compared_on_the_same_images(frozen, fine_tuned, best):
     images = torch.arange(40)

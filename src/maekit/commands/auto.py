@@ -176,7 +176,7 @@ def _weights(name: str, role: str) -> Model:
 
 def _table(routes: list[Route]) -> tuple[list[str], list[list[str]]]:
     rows = [[route.name, with_interval(top1_results(route.scores)), f"{route.loss:.3f}"] for route in routes]
-    return ["route, best first", f"top1 of {len(routes[0].scores):,} (95% interval)", "loss"], rows
+    return ["route, the chosen one first", f"top1 of {len(routes[0].scores):,} (95% interval)", "loss"], rows
 
 
 def _save(final: RunFolder, routes: list[Route], stages: _Stages) -> None:

@@ -16,6 +16,7 @@ _TEACHER_SHARE, _FINE_TUNING_SHARE = 0.35, 0.2  # of the time, at the most
 _STUDENT_SHARE = 0.45
 _ENOUGH_TAUGHT, _ENOUGH_VIEWS = 1500, 12_000  # a smaller image is the lesser loss than falling short of these
 _FINE_TUNING_EPOCHS = 42  # about, with its folds
+_CLEARLY_BETTER = 0.9  # the fine-tuned student's loss, as a share of the frozen teacher's
 _VALIDATIONS = 11
 _TRAINING_COST = 3.5  # of an image, as a multiple of scoring it
 _SHRINKAGES = (3 / 4, 4 / 7, 1 / 2)  # from 224 px: 168, 128 and 112
@@ -78,7 +79,7 @@ class Route:
 
 
 def compare_routes(frozen: Model, fine_tuned: Model) -> list[Route]:
-    """Best first, by the calibrated loss on images that both held out. With few labels, accuracy is mostly luck."""
+    """The one to take comes first, by the calibrated loss on images that both held out. With few labels, accuracy is mostly luck."""
     scores = on_shared_images([frozen, fine_tuned], fine_tuned.spec.classes)
     routes = []
     for name, teachers in (
@@ -86,4 +87,6 @@ def compare_routes(frozen: Model, fine_tuned: Model) -> list[Route]:
     ):
         mean = averaged([scores[index] for index in teachers])
         routes.append(Route(name, teachers, mean, calibrated_loss(mean, fine_tuned.spec.multi_label)))
-    return sorted(routes, key=lambda route: route.loss)
+    # A taught student stays near its teachers, while a self-trained one goes well beyond where it began.
+    self_trains = bool(routes) and routes[1].loss < _CLEARLY_BETTER * routes[0].loss
+    return sorted(routes, key=lambda route: (self_trains and route.teachers != (1,), route.loss))
