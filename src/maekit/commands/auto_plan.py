@@ -79,7 +79,7 @@ class Route:
 
 
 def compare_routes(frozen: Model, fine_tuned: Model) -> list[Route]:
-    """The one to take comes first, by the calibrated loss on images that both held out. With few labels, accuracy is mostly luck."""
+    """The one to take comes first. They go by calibrated loss, as accuracy on a few labels is mostly luck."""
     scores = on_shared_images([frozen, fine_tuned], fine_tuned.spec.classes)
     routes = []
     for name, teachers in (
