@@ -3,6 +3,7 @@ from jsonargparse import auto_cli
 from benchmarks import (
     ablation,
     accuracy,
+    auto,
     backbones,
     cluster,
     commands,
@@ -12,6 +13,7 @@ from benchmarks import (
     gpu,
     loader,
     predict,
+    pretraining,
     step,
     time_to_accuracy,
 )
@@ -36,7 +38,9 @@ BENCHMARKS = {
     "time_to_accuracy": time_to_accuracy.main,
     "classify": few_labels.classify,
     "classify_time": few_labels.classify_time,
-    "auto": few_labels.auto,
+    "auto": auto.main,
+    "from_scratch": pretraining.from_scratch,
+    "taught": pretraining.taught,
     "probe": few_labels.probe,
     "probe_time": few_labels.probe_time,
     "suggest": few_labels.suggest,

@@ -61,6 +61,7 @@ def main(
 def _live_and_cached(task: Task, name: str, losses: tuple[str, ...], **settings: Any) -> RunFolder:
     teacher = task.train("teacher", init=_RESNET, image_size=96, epochs=6, batch_size=64, optim={"lr": 1e-3})
     settings |= {"teacher": teacher, "unlabeled": task.out / "unlabelled", "validate_every": None, "compile": False}
+    settings = {"patch_size": 8, "distill_token": True, "epochs": 5, "optim": {"warmup_epochs": 0.5}} | settings
     live = task.train(f"{name}_soft", maekit.distill, loss="soft", **settings)
     with tempfile.TemporaryDirectory() as folder:  # empty, so the first cached run pays for filling it
         for loss in losses:
@@ -90,7 +91,7 @@ def _backbones(task: Task) -> None:
     task.train("vit_after_mae", init=encoder)
     steps = task.steps_in(budget, "swin", **shape)
     task.train("swin_scratch", steps=steps, **shape)
-    task.train("swin_after_simmim", steps=steps, init=task.pretrain(maekit.simmim))
+    task.train("swin_after_simmim", steps=steps, init=task.pretrain(maekit.simmim, hog=0.0, batch_size=128))
     cnn = {"backbone": "resnet10t", "backbone_args": {"channels": [32, 64, 128, 256]}, "image_size": 64}
     task.train("cnn_scratch", steps=task.steps_in(budget, "cnn", **cnn), **cnn)
 

@@ -1,7 +1,6 @@
 """A few labels and published weights: accuracy, the honesty of the stated scores, and the choice of what to label."""
 
 import csv
-import os
 import tempfile
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +14,17 @@ from sklearn.preprocessing import StandardScaler
 
 import maekit
 from benchmarks.race import command_seconds
-from benchmarks.real_sets import DINOV2, SETS, VIT_TINY, Peer, as_flags, stated, tested
+from benchmarks.real_sets import (
+    DINOV2,
+    HONESTY,
+    SETS,
+    VIT_TINY,
+    Peer,
+    as_flags,
+    empty_cache,
+    honesty,
+    show_with_means,
+)
 from maekit.common.console import show_table
 
 _CHANGED_SHARE = 0.05
@@ -27,12 +36,12 @@ def classify(
     """Accuracy and stated scores of `classify --init` with its defaults, beside a timm fine-tune tuned for each set."""
     rows = []
     for name in names:
-        peer = Peer(sets / name, model, size, out)
+        peer = Peer(sets / name, model, (size,), out)
         for draw in range(draws):
             folder = out / "classify" / f"{Path(model).name}-{size}-{name}-{draw}"
             run = maekit.classify(init=model, data=sets / name / f"labelled_{draw}", image_size=size, out=folder)
-            rows.append((f"{name} {draw}", *_honesty(run.model, sets / name), peer.test_top1(draw)))
-    _show(["classify", *_HONESTY, "timm's test"], rows)
+            rows.append((f"{name} {draw}", *honesty(run.model, sets / name), peer.test_top1(draw)))
+    show_with_means(["classify", *HONESTY, "timm's test"], rows)
 
 
 def classify_time(sets: Path, out: Path, model: str = VIT_TINY, size: int = 128, names: tuple[str, ...] = SETS) -> None:
@@ -41,36 +50,9 @@ def classify_time(sets: Path, out: Path, model: str = VIT_TINY, size: int = 128,
     for name in names:
         with tempfile.TemporaryDirectory() as scratch:
             flags = {"init": model, "data": sets / name / "labelled_0", "image_size": size, "out": f"{scratch}/run"}
-            ours = command_seconds("-m", "maekit", "classify", *as_flags(flags), env=_empty_cache(scratch))
-            rows.append((name, ours, Peer(sets / name, model, size, out).seconds(Path(scratch))))
-    _show(["seconds", "classify", "timm"], rows)
-
-
-def auto(
-    sets: Path,
-    out: Path,
-    model: str = VIT_TINY,
-    teacher: str = DINOV2,
-    size: int = 128,
-    names: tuple[str, ...] = SETS,
-    draws: int = 3,
-    minutes: float = 10,
-) -> None:
-    """`auto` as a whole command from an empty cache, beside the tuned timm fine-tune of its student at `size`."""
-    rows = []
-    for name in names:
-        for draw in range(draws):
-            folder = out / "auto" / f"{Path(model).name}-{minutes:g}-{name}-{draw}"
-            if not (folder / "seconds").exists():
-                flags = {"data": sets / name / f"labelled_{draw}", "unlabeled": sets / name / "photos", "out": folder}
-                flags |= {"student": model, "teacher": teacher, "minutes": minutes}
-                with tempfile.TemporaryDirectory() as scratch:
-                    seconds = command_seconds("-m", "maekit", "auto", *as_flags(flags), env=_empty_cache(scratch))
-                (folder / "seconds").write_text(str(seconds))
-            peer = Peer(sets / name, model, size, out).test_top1(draw)
-            taken = float((folder / "seconds").read_text()) / 60
-            rows.append((f"{name} {draw}", taken, *_honesty(folder / "model", sets / name), peer))
-    _show(["auto", "minutes", *_HONESTY, "timm's test"], rows)
+            ours = command_seconds("-m", "maekit", "classify", *as_flags(flags), env=empty_cache(scratch))
+            rows.append((name, ours, Peer(sets / name, model, (size,), out).seconds(Path(scratch))))
+    show_with_means(["seconds", "classify", "timm"], rows)
 
 
 def probe(
@@ -87,15 +69,15 @@ def probe(
             pipeline = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000))
             search = GridSearchCV(pipeline, {"logisticregression__C": np.logspace(-3, 2, 6)})
             search.fit(*_embedded(model, size, data, folder / f"{draw}.parquet"))
-            rows.append((f"{name} {draw}", *_honesty(saved, sets / name), 100 * search.score(*test)))
-    _show(["probe", *_HONESTY, "scikit-learn's test"], rows)
+            rows.append((f"{name} {draw}", *honesty(saved, sets / name), 100 * search.score(*test)))
+    show_with_means(["probe", *HONESTY, "scikit-learn's test"], rows)
 
 
 def probe_time(sets: Path, model: str = DINOV2, name: str = "clothing") -> None:
     """Seconds of the same whole command twice, from an empty cache."""
     with tempfile.TemporaryDirectory() as scratch:
         flags = as_flags({"model": model, "data": sets / name / "labelled_more", "val": sets / name / "tuning"})
-        first, second = (command_seconds("-m", "maekit", "probe", *flags, env=_empty_cache(scratch)) for _ in range(2))
+        first, second = (command_seconds("-m", "maekit", "probe", *flags, env=empty_cache(scratch)) for _ in range(2))
     show_table(
         ["probe", "first, s", "second, s", "share"], [(name, f"{first:.1f}", f"{second:.1f}", f"{second / first:.0%}")]
     )
@@ -119,7 +101,7 @@ def suggest(
             random = [fmean(trial.top1(trial.random(count, n)) for n in range(draws)) for count in (labels, 2 * labels)]
             rows.append((name, *chosen, *random, trial.changed_labels_found()))
     columns = [f"{labels} at once", "in two rounds", f"{labels} random", f"{2 * labels} random", "changed labels found"]
-    _show(["%", *columns], rows)
+    show_with_means(["%", *columns], rows)
 
 
 class _Labeller:
@@ -165,26 +147,8 @@ class _Labeller:
         return self.scratch / "labels.csv"
 
 
-_HONESTY = ["stated", "low", "high", "holds the test, %", "calibration error", "test"]
-
-
-def _honesty(model: Path, data: Path) -> tuple[float, ...]:
-    said, found = stated(model), tested(model, data)
-    holds = 100 * (said["top1_low"] <= found["top1"] <= said["top1_high"])
-    return said["top1"], said["top1_low"], said["top1_high"], holds, found["calibration_error"], found["top1"]
-
-
 def _embedded(model: str, size: int, data: Path, file: Path) -> tuple[np.ndarray, list[str]]:
     if not file.exists():
         maekit.embed(model=model, data=data, image_size=size, out=file)
     table = parquet.read_table(file).to_pydict()
     return np.array(table["embedding"]), [path.partition("/")[0] for path in table["path"]]
-
-
-def _empty_cache(scratch: str) -> dict[str, str]:
-    return os.environ | {"MAEKIT_CACHE": f"{scratch}/cache"}
-
-
-def _show(header: list[str], rows: list[tuple]) -> None:
-    means = ("mean", *map(fmean, list(zip(*rows, strict=True))[1:]))
-    show_table(header, [(title, *(f"{value:.1f}" for value in values)) for title, *values in [*rows, means]])

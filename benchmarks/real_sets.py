@@ -5,12 +5,18 @@ already in the results folder is reused, so a long benchmark can be stopped and 
 """
 
 import json
+import os
+import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
 import maekit
 from benchmarks import timm_finetune
 from benchmarks.race import command_seconds
+from maekit.common.console import show_table
 
 SETS = ("clothing", "solar", "scenes", "signs")
 VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -18,33 +24,60 @@ DINOV2 = "timm/vit_small_patch14_dinov2.lvd142m"
 PEER_RATES, PEER_STEPS = (1e-4, 3e-4), (50, 150)
 
 
+class Attempt(NamedTuple):
+    size: int
+    lr: float
+    steps: int
+
+
 @dataclass(frozen=True)
 class Peer:
-    """timm's fine-tune, with the rate and length that do best on a set's `tuning/` for its first draw."""
+    """timm's fine-tune, with the settings that do best on a set's `tuning/` for its first draw.
+
+    Rate and length are searched at the first size. The winner is then tried at the other sizes.
+    """
 
     data: Path
     weights: str
-    size: int
+    sizes: tuple[int, ...]
     results: Path
 
-    def settings(self) -> tuple[float, int]:
-        grid = [(lr, steps) for steps in PEER_STEPS for lr in PEER_RATES]
-        return max(grid, key=lambda settings: self._top1(0, *settings, "tuning"))
+    def settings(self) -> Attempt:
+        def tuning_top1(attempt: Attempt) -> float:
+            return self.top1(0, attempt, "tuning")
+
+        best = max((Attempt(self.sizes[0], lr, steps) for steps in PEER_STEPS for lr in PEER_RATES), key=tuning_top1)
+        return max((best._replace(size=size) for size in self.sizes), key=tuning_top1)
 
     def test_top1(self, draw: int) -> float:
-        return self._top1(draw, *self.settings(), "test")
+        return self.top1(draw, self.settings(), "test")
 
     def seconds(self, scratch: Path) -> float:
-        lr, steps = self.settings()
-        flags = {"weights": self.weights, "size": self.size, "data": self.data / "labelled_0", "lr": lr, "steps": steps}
+        flags = {"weights": self.weights, "data": self.data / "labelled_0", **self.settings()._asdict()}
         return command_seconds("-m", "benchmarks.timm_finetune", *as_flags(flags | {"out": scratch / "peer.pt"}))
 
-    def _top1(self, draw: int, lr: float, steps: int, split: str) -> float:
-        name = f"{Path(self.weights).name}-{self.size}-{self.data.name}-{draw}-{lr:g}-{steps}.pt"
-        trained = self.results / "timm" / name
+    def top1(self, draw: int, attempt: Attempt, split: str) -> float:
+        size, lr, steps = attempt
+        trained = self.results / "timm" / f"{Path(self.weights).name}-{size}-{self.data.name}-{draw}-{lr:g}-{steps}.pt"
         if not trained.exists():
-            timm_finetune.finetune(self.weights, self.size, self.data / f"labelled_{draw}", lr, steps, trained)
-        return timm_finetune.top1(self.weights, self.size, trained, self.data / split)
+            timm_finetune.finetune(self.weights, size, self.data / f"labelled_{draw}", lr, steps, trained)
+        return timm_finetune.top1(self.weights, size, trained, self.data / split)
+
+
+def lightly_encoder(
+    python: Path, student: str, teacher: str, data: Path, minutes: float, results: Path, pretrained: bool = True
+) -> Path:
+    """lightly-train's distillation on a set's `photos/`, for as many steps as fit. `python` must have it installed."""
+    name = f"lightly-{Path(student).name}-{minutes:g}-{data.name}"
+    steps, folder = results / f"{name}.steps", results / f"{name}-{'published' if pretrained else 'random'}"
+    flags = {"student": student, "teacher": teacher, "data": data / "photos"}
+    results.mkdir(parents=True, exist_ok=True)
+    for job, out in (("steps_in", steps), ("distill", folder)):
+        if not out.exists():
+            own = {"minutes": minutes} if out == steps else {"steps": steps.read_text(), "pretrained": pretrained}
+            command = [python, "-m", "benchmarks.lightly_distill", job, *as_flags(flags | own | {"out": out})]
+            subprocess.run(command, check=True)
+    return folder
 
 
 def as_flags(settings: dict) -> list[str]:
@@ -60,3 +93,31 @@ def tested(model: Path, data: Path) -> dict[str, float]:
     if not stored.exists():
         stored.write_text(json.dumps(maekit.evaluate(model=model, data=data / "test").to_json()))
     return json.loads(stored.read_text())
+
+
+HONESTY = ["stated", "low", "high", "holds the test, %", "calibration error", "test"]
+
+
+def honesty(model: Path, data: Path) -> tuple[float, ...]:
+    said, found = stated(model), tested(model, data)
+    holds = 100 * (said["top1_low"] <= found["top1"] <= said["top1_high"])
+    return said["top1"], said["top1_low"], said["top1_high"], holds, found["calibration_error"], found["top1"]
+
+
+def empty_cache(scratch: str) -> dict[str, str]:
+    return os.environ | {"MAEKIT_CACHE": f"{scratch}/cache"}
+
+
+def show_with_means(header: list[str], rows: list[tuple]) -> None:
+    means = ("mean", *map(fmean, list(zip(*rows, strict=True))[1:]))
+    show_table(header, [(title, *(f"{value:.1f}" for value in values)) for title, *values in [*rows, means]])
+
+
+def timed_once(command: str, out: Path, **flags: object) -> float:
+    """The minutes of a whole maekit command from an empty cache. A run that has finished is not repeated."""
+    if not (record := out / "seconds").exists():
+        assert not out.exists(), f"{out} was interrupted, so its time is unknown. Delete it."
+        with tempfile.TemporaryDirectory() as scratch:
+            words = as_flags(flags | {"out": out})
+            record.write_text(str(command_seconds("-m", "maekit", command, *words, env=empty_cache(scratch))))
+    return float(record.read_text()) / 60

@@ -19,14 +19,14 @@ from maekit.runtime.host import keeping_freed_memory
 
 BATCH = 32
 _HEAD_SCALE = 10
-_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_BF16 = _DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported()
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BF16 = DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported()
 
 
 def finetune(weights: str, size: int, data: Path, lr: float, steps: int, out: Path) -> None:
     """Train on every label with AdamW, crops and flips, and save the last weights."""
     torch.manual_seed(0)
-    timm.layers.set_fused_attn(_DEVICE == "cuda")
+    timm.layers.set_fused_attn(DEVICE == "cuda")
     images = ImageDataset(str(data))
     model, view = _model(weights, size, len(images.reader.class_to_idx))
     images.transform = create_transform(**view, is_training=True, scale=(0.5, 1), color_jitter=None)
@@ -38,8 +38,8 @@ def finetune(weights: str, size: int, data: Path, lr: float, steps: int, out: Pa
     sampler = RandomSampler(images, num_samples=steps * BATCH)
     with keeping_freed_memory():
         for step, (pixels, labels) in enumerate(DataLoader(images, BATCH, sampler=sampler), 1):
-            with torch.autocast(_DEVICE, torch.bfloat16, enabled=_BF16):
-                loss = F.cross_entropy(model(pixels.to(_DEVICE)), labels.to(_DEVICE), label_smoothing=0.1)
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=BF16):
+                loss = F.cross_entropy(model(pixels.to(DEVICE)), labels.to(DEVICE), label_smoothing=0.1)
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimiser.step()
@@ -58,17 +58,21 @@ def top1(weights: str, size: int, trained: Path, data: Path) -> float:
         model, view = _model(weights, size, len(images.reader.class_to_idx))
         load_checkpoint(model.eval(), str(trained))
         images.transform = create_transform(**view)
-        right = sum(int((model(x.to(_DEVICE)).argmax(1).cpu() == y).sum()) for x, y in DataLoader(images, BATCH))
+        right = sum(int((model(x.to(DEVICE)).argmax(1).cpu() == y).sum()) for x, y in DataLoader(images, BATCH))
         stored.write_text(json.dumps(100 * right / len(images)))
     return json.loads(stored.read_text())
 
 
+def timm_name(weights: str) -> str:
+    return f"local-dir:{weights}" if Path(weights).exists() else f"hf-hub:{weights}"
+
+
 def _model(weights: str, size: int, classes: int) -> tuple[torch.nn.Module, dict]:
-    name = f"local-dir:{weights}" if Path(weights).exists() else f"hf-hub:{weights}"
+    name = timm_name(weights)
     sized = {"img_size": size} if timm.create_model(name).pretrained_cfg.get("fixed_input_size") else {}
     model = timm.create_model(name, pretrained=True, num_classes=classes, **sized)
     view = resolve_model_data_config(model) | {"input_size": (3, size, size)}
-    return model.to(_DEVICE, memory_format=torch.channels_last), view
+    return model.to(DEVICE, memory_format=torch.channels_last), view
 
 
 if __name__ == "__main__":

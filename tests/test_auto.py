@@ -2,15 +2,18 @@ import json
 import shlex
 import shutil
 
+import numpy as np
 import pytest
+import tifffile
 import torch
 from processes import on_ranks
 from samples import COLOURS, assert_same_weights, colour_folders, last_stage, new_model
 
 import maekit
 from maekit import MaekitError
-from maekit.commands import auto, auto_plan
+from maekit.commands.auto import published, routes
 from maekit.inference.predictor import Predictor
+from maekit.models.load import load_model
 from maekit.models.spec import Model
 from maekit.runtime.config import DeviceConfig
 from maekit.runtime.devices import Runtime
@@ -30,8 +33,10 @@ def flags(trained, tmp_path_factory):
 
 
 def taking(route, monkeypatch):
-    compare = auto.compare_routes
-    monkeypatch.setattr(auto, "compare_routes", lambda *models: sorted(compare(*models), key=lambda r: r.name != route))
+    compare = routes.compare_routes
+    monkeypatch.setattr(
+        routes, "compare_routes", lambda *models: sorted(compare(*models), key=lambda r: r.name != route)
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,6 +57,55 @@ def test_each_route_ends_in_a_model_that_its_printed_commands_made(
     assert maekit.evaluate(model=run, data=colours).top1 > 90
     assert (last_stage(run)["scored_on"], last_stage(run)["results"]["count"]) == ("teacher", 33)
     assert all(name in run.report.read_text() for name in ("frozen teacher", "both together", "95% interval"))
+
+
+@pytest.mark.parametrize(
+    ("route", "backbone", "stages"),
+    [
+        ("small CNN", "vit", ["mae", "classify", "classify", "classify", "distill"]),
+        ("both together", "swin", ["simmim", "classify", "classify", "classify", "distill"]),
+        ("fine-tuned student", "vit", ["mae", "classify", "classify", "classify"]),
+    ],
+)
+def test_from_scratch_takes_no_outside_weights(route, backbone, stages, flags, tmp_path, monkeypatch, capsys):
+    taking(route, monkeypatch)
+    images = {name: flags[name] for name in ("data", "unlabeled")}
+    run = maekit.auto(**images, from_scratch=True, backbone=backbone, minutes=0.01, out=tmp_path)
+    commands = [shlex.split(line[2:]) for line in capsys.readouterr().err.splitlines() if line.startswith("$ ")]
+    assert [words[1] for words in commands] == stages
+    for _, stage, *words in commands:
+        getattr(maekit, stage).main(words)
+        assert "has already finished" in capsys.readouterr().err
+    spec = load_model(str(run.model)).spec
+    assert (spec.is_swin, spec.base_model, spec.is_published) == (backbone == "swin", None, False)
+    assert (last_stage(run)["scored_on"], last_stage(run)["results"]["count"]) == ("validation", 9)
+
+
+def test_many_bands_are_trained_from_scratch_even_without_unlabelled_images(tmp_path):
+    for number in range(12):
+        (tmp_path / f"bands/{number % 2}").mkdir(parents=True, exist_ok=True)
+        values = np.random.default_rng(number).integers(0, 4000, (16, 16, 5), dtype="uint16")
+        tifffile.imwrite(
+            tmp_path / f"bands/{number % 2}/{number}.tif", values, photometric="minisblack", planarconfig="contig"
+        )
+    run = maekit.auto(data=tmp_path / "bands", minutes=0.01, out=tmp_path / "run")
+    assert load_model(str(run.model)).spec.preprocessing.channels == 5
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"from_scratch": True}, "takes no --student"), ({"backbone": "swin"}, "needs --from_scratch")],
+)
+def test_flags_of_the_other_route_are_refused(changes, message, flags, tmp_path):
+    with pytest.raises(MaekitError, match=message):
+        maekit.auto(**flags, **changes, out=tmp_path)
+
+
+def test_with_time_a_self_trained_student_is_scored_on_labels_of_its_own(flags, tmp_path, monkeypatch):
+    taking("fine-tuned student", monkeypatch)
+    monkeypatch.setattr(published, "_ENOUGH_TO_START_AFRESH", 0)
+    run = maekit.auto(**flags, out=tmp_path)
+    assert (last_stage(run)["scored_on"], last_stage(run)["results"]["count"]) == ("validation", 9)
 
 
 def test_it_resumes_with_the_same_plan_and_refuses_another(flags, tmp_path, capsys):
@@ -105,18 +159,25 @@ def with_scores(logits, checksums):
 def test_routes_are_compared_on_the_same_images(frozen, fine_tuned, best):
     images = torch.arange(40)
     first, second = (torch.tensor(margins).repeat(10)[:, None] for margins in (frozen, fine_tuned))
-    routes = auto_plan.compare_routes(with_scores(first, images), with_scores(second.flip(0)[4:], images.flip(0)[4:]))
-    assert routes[0].teachers == [(0,), (1,), (0, 1)][best] and len(routes[0].scores) == 36
+    found = routes.compare_routes(
+        "frozen", with_scores(first, images), with_scores(second.flip(0)[4:], images.flip(0)[4:])
+    )
+    assert found[0].teachers == [(0,), (1,), (0, 1)][best] and len(found[0].scores) == 36
 
 
 def test_a_slower_machine_gets_smaller_images_and_fewer_taught_ones(monkeypatch):
     model = new_model("vit_tiny_patch16_224", (224, 224), {"depth": 1, "embed_dim": 12})
 
-    def plan(speed):
+    def plan(speed, side=500):
         monkeypatch.setattr(Predictor, "speed", lambda self: speed * (224 / self.model.spec.image_size[0]) ** 2)
-        return auto_plan.make_plan(model, model, 600, auto_plan.Counts(100, 0, 50_000), Runtime(DeviceConfig()))
+        return published.make_plan(model, model, 600, published.Counts(100, 0, 50_000), side, Runtime(DeviceConfig()))
 
-    assert plan(1000) == auto_plan.Plan(224, 224, 209_900, None)
+    assert plan(1000) == published.Plan(224, 224, 224, 209_900, None)
+    assert [(each.student_size, each.distilled_size) for each in (plan(70), plan(70, 150), plan(70, 64))] == [
+        (128, 224),
+        (128, 160),
+        (128, 128),
+    ]
     slow = plan(5)
     assert (slow.teacher_size, slow.student_size, slow.fine_tuning_minutes) == (
         160,

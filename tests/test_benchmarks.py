@@ -151,7 +151,12 @@ class InThisThread(Executor):
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_benchmark_runs(name, toy_arguments, capsys):
     taken = inspect.signature(BENCHMARKS[name]).parameters
-    toy_arguments |= {"size": 32, "minutes": 0.01, "teacher": toy_arguments["model"]} if "sets" in taken else {}
+    toy_arguments |= (
+        {"size": 32, "sizes": (32,), "backbones": ("vit",), "minutes": 0.01, "teacher": toy_arguments["model"]}
+        if "sets" in taken
+        else {}
+    )
+    toy_arguments |= {"minutes": 0.05} if name == "taught" else {}
     BENCHMARKS[name](**{argument: value for argument, value in toy_arguments.items() if argument in taken})
     last_row = capsys.readouterr().out.splitlines()[-1]
     assert re.search(r" \d[\d,.]*[x%]?\s", last_row + " ") and "nan" not in last_row

@@ -89,6 +89,29 @@ def test_without_a_recipe_the_data_chooses_one(colours, tmp_path):
     assert maekit.mae.configure({"data": photos, "init": "x"}).image_size is None
 
 
+@pytest.mark.parametrize(
+    ("stage", "side", "flags", "expected"),
+    [
+        ("mae", 28, {}, (32, 4)),
+        ("mae", 64, {}, (64, 8)),
+        ("mae", 100, {}, (96, 12)),
+        ("mae", 500, {}, (128, 16)),
+        ("mae", 64, {"image_size": 16}, (16, 4)),
+        ("mae", 64, {"patch_size": 2}, (32, 2)),
+        ("simmim", 50, {}, (48, 3)),
+        ("simmim", 100, {}, (96, 3)),
+        ("classify", 64, {}, (64, None)),
+        ("classify", 28, {}, (48, None)),
+        ("distill", 100, {}, (96, 12)),
+    ],
+)
+def test_a_default_recipe_is_fitted_to_the_size_of_the_images(stage, side, flags, expected, tmp_path, capsys):
+    files = {f"{n % 2}/{n}.jpg": encoded(noisy((9, 9, 9), n, (side, side))) for n in range(4)}
+    config = getattr(maekit, stage).configure({"data": write_files(tmp_path, files), **flags})
+    assert (config.image_size, config.patch_size) == expected
+    assert (f"about {side} px" in capsys.readouterr().err) == (side not in (28, 500) and "image_size" not in flags)
+
+
 @pytest.mark.parametrize("name", maekit.COMMANDS)
 def test_every_flag_has_help_and_is_documented_and_the_main_ones_come_first(name, capsys):
     with pytest.raises(SystemExit):

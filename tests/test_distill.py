@@ -156,3 +156,10 @@ def test_a_student_inherits_its_teachers_score_only_as_far_as_it_has_learnt(colo
         stated = last_stage(student)["results"]
         assert stated["top1_low"] - 5 <= maekit.evaluate(model=student, data=colours).top1 <= stated["top1_high"] + 5
     assert last_stage(good)["results"]["top1"] > 90 > 80 > last_stage(bad)["results"]["top1"]
+
+
+def test_validation_images_among_the_unlabelled_are_not_taught(trained, colours, tmp_path):
+    val = colour_folders(tmp_path / "val", 4, {name: (5, *colour[1:]) for name, colour in COLOURS.items()})
+    pool = colour_folders(tmp_path / "pool", 9, {name: (5, *colour[1:]) for name, colour in COLOURS.items()})
+    run = train("distill", colours, tmp_path / "run", teacher=trained("vit"), unlabeled=pool, val=val)
+    assert last_stage(run)["images"] == 48 + 27 - 12

@@ -35,6 +35,13 @@ def test_muon_matches_torch(momentum, dtype):
         assert (ours - reference).norm() < 0.03 * reference.norm()  # torch's works in bf16
 
 
+def test_muon_moves_a_convolution_as_the_matrix_of_its_filters():
+    def muon(groups):
+        return Muon(groups, torch.float32)
+
+    torch.testing.assert_close(moves(muon, [(16, 4, 3, 3)])[0].flatten(1), moves(muon, [(16, 36)])[0])
+
+
 def test_lars_matches_timm():
     """Without decay, as in the linear probe: the two variants of LARS add it in different places."""
     theirs = moves(lambda groups: TimmLars(groups, momentum=0.9, always_adapt=True), [(4, 9)], decay=0)

@@ -47,7 +47,9 @@ def watched_steps(*args, **changes):
     ("stage", "changes", "ceiling"),
     [
         ("mae", {"decoder": {"kind": "cross", "hog": 0.5}}, 840),
+        ("mae", {"teacher": "vit"}, 900),
         ("simmim", {}, 760),
+        ("simmim", {"hog": 0.5}, 900),
         ("classify", HEAVY, 600),
         ("distill", {"cache": {"views": 1}, "seed": 17}, 520),
         ("distill", {"teacher_once": True, **HEAVY}, 700),
@@ -55,8 +57,8 @@ def watched_steps(*args, **changes):
     ],
 )
 def test_a_stage_mixes_no_devices_and_its_steps_never_wait(stage, changes, ceiling, colours, trained, tmp_path):
-    teacher = {"teacher": str(trained("vit").path)} if stage == "distill" else {}
-    for operations, waits in on_pretend_gpu(watched_steps, stage, colours, tmp_path, **changes, **teacher):
+    teacher = {"teacher": str(trained("vit").path)} if stage == "distill" or "teacher" in changes else {}
+    for operations, waits in on_pretend_gpu(watched_steps, stage, colours, tmp_path, **changes | teacher):
         assert not waits
         assert 0 < operations <= ceiling
 

@@ -23,7 +23,7 @@ def test_every_recipe_builds_and_gives_a_gradient_at_each_size(stage, recipe, co
         flags["init"] = trained("simmim" if stage == "simmim" else "mae")
     elif not shipped.backbone_args:
         flags["backbone_args"] = SHALLOW.get(shipped.backbone.partition("_")[0], {})
-    if stage == "distill":
+    if stage == "distill" or recipe == "taught":
         flags["teacher"] = trained("vit")
     if stage == "mae":
         flags["decoder"] = {"depth": 1}

@@ -21,7 +21,7 @@ from maekit.data.sources.sources import Sources
 from maekit.models.load import load_model
 from maekit.models.spec import ModelSpec, build
 from maekit.objectives.drop_path import skip_dropped_paths
-from maekit.objectives.mae.hog import hog_features, hog_width
+from maekit.objectives.hog import hog_features, hog_width
 
 CPU = torch.device("cpu")
 

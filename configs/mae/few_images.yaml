@@ -1,7 +1,10 @@
-# For under 20,000 photos: a small model and batch, so that there are enough steps.
+# For under 20,000 photos: a small model, image and batch, so that there are enough steps.
 config: vit_tiny
-decoder: {kind: cross, depth: 2}
+image_size: 128
+decoder: {kind: cross, depth: 1, hog: 0.8}
 predict_ratio: 0.25
-epochs: 200
+local_start: true
+crop: {min_scale: 0.5}
+epochs: 100
 batch_size: 64
-optim: {name: muon, lr: 1.0e-3, warmup_epochs: 10}
+optim: {lr: 1.0e-3, schedule: linear, warmup_epochs: 5}

@@ -18,7 +18,7 @@ from maekit.common import clock as clock  # it starts as it is imported
 from maekit.common.errors import MaekitError as MaekitError
 
 if TYPE_CHECKING:
-    from maekit.commands.auto import auto as auto
+    from maekit.commands.auto.command import auto as auto
     from maekit.commands.demo import demo as demo
     from maekit.commands.embed import embed as embed
     from maekit.commands.evaluate import evaluate as evaluate
@@ -41,7 +41,7 @@ if "OMP_WAIT_POLICY" not in os.environ:
 
 # Each command's module and summary. A module is imported when first used, as torch takes seconds.
 COMMANDS = {
-    "auto": ("commands.auto", "make the best small classifier that fits in some minutes"),
+    "auto": ("commands.auto.command", "make the best small classifier that fits in some minutes"),
     "shard": ("commands.shard", "pack images into WebDataset shards"),
     "mae": ("pretrain.mae", "pretrain a ViT as a masked autoencoder"),
     "simmim": ("pretrain.simmim", "pretrain a Swin with SimMIM"),

@@ -29,6 +29,7 @@ class Batch:
     first_row: int = 0  # where this microbatch starts in the global batch
     positions: list[int] = field(default_factory=list)  # in training: counted through the samplers' sources
     teacher_logits: Tensor | None = None
+    teacher_features: Tensor | None = None  # (B, width)
     undecoded: Undecoded | None = None
 
     def __len__(self) -> int:

@@ -27,10 +27,8 @@ from maekit.training.method import Unused
 from maekit.training.run_folder import RunFolder
 from maekit.training.stage import Stage
 from maekit.training.state import TrainState
-from maekit.training.teacher import Teacher
+from maekit.training.teacher import Teacher, share_that_fits
 from maekit.training.teacher_cache import CacheConfig, open_cache
-
-_TEACHERS_SHARE = 0.7  # of --minutes, at the most
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,12 +134,9 @@ class Distill(SupervisedMethod):
             self._teacher_logits_of(source)
 
     def _require_time_for(self, images: Source) -> None:
-        needed = sum(teacher.seconds_for(images) for teacher in self.teachers) / self.runtime.world_size
-        allowed = _TEACHERS_SHARE * 60 * (self.config.minutes or 0)
+        share, problem = share_that_fits(self.teachers, images, self.config.minutes or 0)
         require(
-            needed <= allowed,
-            f"The teacher's one pass would take about {needed / 60:.1f} minutes. Raise --minutes, or add "
-            f"--unlabeled_count {max(1, int(images.count * allowed / max(needed, allowed) / 2))}.",
+            share == 1, f"{problem} Raise --minutes, or add --unlabeled_count {max(1, int(images.count * share / 2))}."
         )
 
     def prepare(self, batch: Batch, state: TrainState) -> Batch:
@@ -220,10 +215,8 @@ class Distill(SupervisedMethod):
         return {"the teacher": "+".join(teacher.checksum for teacher in self.teachers)}
 
     def lineage(self) -> dict[str, Any]:
-        specs = [teacher.predictor.model.spec for teacher in self.teachers]
         teachers = {
-            name: {"architecture": spec.architecture, "base_model": spec.base_model, "license": spec.license}
-            for name, spec in zip(("teacher", "second_teacher"), specs, strict=False)
+            name: each.credit() for name, each in zip(("teacher", "second_teacher"), self.teachers, strict=False)
         }
         return super().lineage() | teachers | {"loss": self.config.loss, "teacher_once": self.config.teacher_once}
 

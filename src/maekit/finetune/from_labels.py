@@ -47,12 +47,12 @@ class ClassifyConfig(SupervisedConfig):
         return self.freeze_backbone and self.epochs == 0 and not self.steps
 
     def default_recipe(self, inputs: Inputs) -> str:
-        source = inputs.sources.open(self.required_data())
+        source = self.first_source(inputs)
         labels = source.label_counts.labelled
         if self.init and self.freeze_backbone:
             return "frozen_probe" if labels < _MOST_PROBED else "frozen"
         if inputs.are_thumbnails(source, self.init):
-            return "tiny32" if self.init else "tiny32_plain"
+            return self._recipe_for_thumbnails(inputs)
         if not self.init:
             return "from_scratch"
         spec, name = inputs.model(self.init).spec, "published" if self.unlabeled is None else "self_training"
@@ -61,6 +61,15 @@ class ClassifyConfig(SupervisedConfig):
         if labels >= _MANY_IMAGES:
             return "many_images"
         return name if spec.is_published else "few_images"
+
+    def _recipe_for_thumbnails(self, inputs: Inputs) -> str:
+        if self.init:
+            return "tiny32_swin" if inputs.model(self.init).spec.is_swin else "tiny32"
+        describes_a_model = self.backbone or self.backbone_args or self.patch_size or self.pool or self.early_sizes
+        return "tiny32_plain" if describes_a_model else "small_cnn"
+
+    def first_source(self, inputs: Inputs) -> Source:
+        return inputs.sources.open(self.required_data())
 
     def required_data(self) -> str:
         if self.data is None:

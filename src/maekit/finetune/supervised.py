@@ -33,6 +33,7 @@ from maekit.training.method import Method, Unused, Validation
 from maekit.training.run_folder import RunFolder
 
 _FEWEST_TO_CHOOSE = 1000  # validation images. With fewer, the best of several scores is mostly luck
+_MOST_MEMORISED = 200_000  # unlabelled images. A larger or a remote pool is not read just to find copies
 _PICTURED = 40
 T = TypeVar("T", bound=Objective)
 
@@ -119,9 +120,18 @@ class SupervisedMethod(Method):
 
     def less_those_set_aside(self, pool: Source, teachers: Sequence[Model], classes: Sequence[str]) -> Source:
         """The unlabelled images to train on. It also sets `inheritance`, where no labels are held out."""
-        if not self.val and self.config.val_share:
+        if self.val:
+            return self._less_validation(pool, self.val)
+        if self.config.val_share:
             self.inheritance = Inheritance.of(teachers, classes, pool)
         return self.inheritance.rest if self.inheritance else pool
+
+    def _less_validation(self, pool: Source, val: Source) -> Source:
+        """A student that was taught a validation image would repeat its teacher there, and so score too well."""
+        if pool.count > _MOST_MEMORISED or pool.shards[0].cache_share or self.inputs.sources.as_version_1:
+            return pool
+        shared = np.isin(checksums(pool), checksums(val))
+        return pool.select(~shared) if shared.any() and not shared.all() else pool
 
     def plans_cross_validation(self, train: Source) -> bool:
         return False

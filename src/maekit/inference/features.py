@@ -76,8 +76,11 @@ class Features:
             yield Chunk(self.vectors(positions), targets, torch.from_numpy(positions))
 
 
-def features_of(predictor: Predictor, source: Source, pool: Output = "model") -> Features:
-    """Of every image that can be read. This process does all the work, whatever the others do."""
+def features_of(predictor: Predictor, source: Source, pool: Output = "model", *, passing: bool = False) -> Features:
+    """Of every image that can be read. This process does all the work, whatever the others do.
+
+    Those of `passing` weights, as in the middle of a run, are computed in silence and not cached.
+    """
     cache = FeatureCache(predictor, pool)
     keys = stored_checksums(source)
     file = tempfile.TemporaryFile(dir=cache_folder("features"))  # noqa: SIM115 - it lasts as long as the features
@@ -96,14 +99,16 @@ def features_of(predictor: Predictor, source: Source, pool: Output = "model") ->
         keep(positions, vectors)
     missing = np.flatnonzero(~found)
     predictor.unreadable = {}
+    title = None if passing else "features"
     if len(missing):
         with cache.writing() as write:
-            for batch in predictor.batches(source.select(~found), "features", part_of=source.count):
+            for batch in predictor.batches(source.select(~found), title, part_of=source.count):
                 vectors = predictor.pooled(batch.images, pool).cpu().numpy()
                 require(np.isfinite(vectors).all(), "The model's features are not finite. Try --precision fp32.")
                 positions = missing[batch.seeds.numpy()]
                 keep(positions, vectors)
-                write(keys[positions], vectors)
+                if not passing:
+                    write(keys[positions], vectors)
     require(found.any(), f"No image of {source.name} can be read: {abridged(predictor.unreadable)}.")
     no_labels = csr_array((source.count, 0), dtype=bool)
     return Features(file, width, no_labels, np.flatnonzero(found), predictor.runtime.device)

@@ -39,8 +39,8 @@ def fit_probe(features: Features, folds: np.ndarray, multi_label: bool, l2: floa
     splits = list(_splits(features, folds))
     fits = [LogisticRegression(known, multi_label) for known, _ in splits]
     tried: dict[float, list[Scores]] = {}
-    penalties = [l2] if l2 else _PENALTIES
-    for penalty in track(penalties if splits else [], "cross-validation", len(penalties) if splits else 0):
+    penalties = [l2] if l2 else track(_PENALTIES, "cross-validation", len(_PENALTIES))
+    for penalty in penalties if splits else []:
         heads = [fit.fit(penalty) for fit in fits]
         tried[penalty] = [Scores.joined(list(head.scores(held))) for head, (_, held) in zip(heads, splits, strict=True)]
         if _best(tried, multi_label) not in list(tried)[-2:]:

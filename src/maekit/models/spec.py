@@ -145,6 +145,11 @@ class Model:
         )
 
     @property
+    def feature_width(self) -> int:
+        """Of what a head reads."""
+        return getattr(self.network, "head_hidden_size", self.network.num_features)
+
+    @property
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.network.parameters())
 

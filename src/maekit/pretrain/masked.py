@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from accelerate.utils import reduce
@@ -10,8 +11,11 @@ from torch import nn
 from maekit.common.console import say
 from maekit.common.errors import require
 from maekit.common.files import atomic
+from maekit.data.batch import Batch
 from maekit.data.sources.digits import DIGITS
+from maekit.data.sources.source import Source
 from maekit.objectives.masking import MaskedObjective
+from maekit.pretrain.quick_probe import QuickProbe
 from maekit.report.figures import attention_picture, reconstructions
 from maekit.report.page import Report
 from maekit.runtime.devices import Runtime
@@ -43,19 +47,21 @@ class PretrainConfig(TrainConfig):
         require(self.ema is None, "--ema is for classifiers. In pretraining, the decoder would not match the average.")
 
     def default_recipe(self, inputs: Inputs) -> str:
-        if self.data is None:
+        if not (source := self.first_source(inputs)):
             return "digits"
         if self.init:
             return "continued"
-        source = inputs.sources.unlabelled(self.data)
         return "tiny32" if inputs.are_thumbnails(source) else self.recipe_for_photos(source.count)
+
+    def first_source(self, inputs: Inputs) -> Source | None:
+        return None if self.data is None else inputs.sources.unlabelled(self.data)
 
     @abstractmethod
     def recipe_for_photos(self, count: int) -> str: ...
 
 
 class MaskedPretraining(Method):
-    """Opens unlabelled images, validates by the loss, and draws reconstructions. A subclass sets the objective."""
+    """Opens unlabelled images, validates by the loss and a probe, and draws reconstructions."""
 
     objective: MaskedObjective
 
@@ -66,6 +72,11 @@ class MaskedPretraining(Method):
         data = DIGITS if config.data is None else config.data
         self.samplers = [self.sampler(inputs.sources.unlabelled(data), repeats=config.augment.repeats)]
         self.val = inputs.sources.validation(data, config.val)
+        self._probe = self.val and QuickProbe.of(self.val)
+
+    def start(self) -> None:
+        if self._probe:
+            self._top1_at_start = self._probe_top1(self._probe, self.objective.network)
 
     def start_decoder(self, weights: dict[str, torch.Tensor]) -> None:
         """From the weights that came with --init, if any did."""
@@ -86,10 +97,21 @@ class MaskedPretraining(Method):
         totals = torch.zeros(2, dtype=torch.float64, device=self.runtime.device)
         for batch in self.predictor(network).batches(self.val, None):
             with torch.no_grad(), self.runtime.autocast():
-                totals[0] += self.objective.eval()(batch)["loss"] * len(batch)
+                totals[0] += self.objective.eval()(self.with_targets(batch))["loss"] * len(batch)
                 totals[1] += len(batch)
         loss, count = reduce(totals, "sum")
-        return Validation({"val_loss": float(loss / count)}, None, f"val_loss {loss / count:.4f}")
+        metrics, note = {"val_loss": float(loss / count)}, f"val_loss {loss / count:.4f}"
+        if self._probe:
+            metrics |= {"probe_top1": self._probe_top1(self._probe, network), "probe_at_start": self._top1_at_start}
+            note += f"  probe {metrics['probe_top1']:.1f}%, from {self._top1_at_start:.1f}%"
+        return Validation(metrics, None, note)
+
+    def with_targets(self, batch: Batch) -> Batch:
+        """A validation batch, with any targets that the objective cannot take from the pixels."""
+        return batch
+
+    def _probe_top1(self, probe: QuickProbe, network: nn.Module) -> float:
+        return self.runtime.on_first(partial(probe.top1, self.predictor(network)))
 
     def report(self, folder: RunFolder) -> Report:
         if self.runtime.rank:

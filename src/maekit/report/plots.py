@@ -29,6 +29,7 @@ def curves(records: Records) -> Image.Image:
     panels = {
         "Loss": [name for name in logged if name.endswith("loss")],
         "Validation, %": list(MEASURES),
+        "Linear probe, %": ["probe_top1", "probe_at_start"],
         "Learning rate": ["lr"],
         "Images per second": ["images_per_s"],
     }

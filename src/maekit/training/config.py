@@ -9,6 +9,7 @@ from maekit.common.settings import EXECUTION, LOCATION, MAIN, Given
 from maekit.data.loading.pixels import PixelConfig
 from maekit.data.loading.views import CropConfig
 from maekit.data.sources.options import SourceOptions
+from maekit.data.sources.source import Source
 from maekit.runtime.config import DeviceConfig
 from maekit.training.gpu import GpuConfig
 from maekit.training.inputs import Inputs
@@ -113,3 +114,7 @@ class TrainConfig(DeviceConfig, ABC):
     @abstractmethod
     def default_recipe(self, inputs: Inputs) -> str:
         """The name of the recipe to use when there is no --config."""
+
+    @abstractmethod
+    def first_source(self, inputs: Inputs) -> Source | None:
+        """The images that the default recipe is fitted to."""

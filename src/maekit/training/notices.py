@@ -37,6 +37,7 @@ def _of_optimiser(trainer: Trainer) -> Unused:
         yield "optim.base_lr", "--optim.lr sets the learning rate"
     if "Muon" not in algorithms:
         yield "optim.muon_momentum", "Muon is not used"
+        yield "optim.muon_convolutions", "Muon is not used"
         if optim.name == "muon":
             yield "optim.name", "Muon is for the matrices of transformer blocks, and none are trained, so AdamW is used"
     if "AdamW" not in algorithms:

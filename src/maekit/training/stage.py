@@ -16,6 +16,7 @@ from maekit.training.inputs import Inputs
 from maekit.training.method import Method
 from maekit.training.run import run_method
 from maekit.training.run_folder import RunFolder
+from maekit.training.sizes import fitted_to
 
 P = ParamSpec("P")
 
@@ -49,6 +50,9 @@ class Stage(Command[P, RunFolder]):
         parser = self.parser()
         return self._resolve(parser, parser.from_keywords(keywords))[0]
 
+    def recipe(self, name: str) -> Settings:
+        return read_recipe(self.parser(), self.name, find_recipe(self.name, name))[0]
+
     def _resolve(self, parser: Parser, flags: Settings) -> tuple[Any, Settings, Inputs]:
         """The config, the settings in it that the user gave, and its inputs."""
         if flags.get("config") is not None:
@@ -62,7 +66,9 @@ class Stage(Command[P, RunFolder]):
         inputs = Inputs(config.source, config.image_size)
         name = f"{self.name}/{config.default_recipe(inputs)}"
         say(f"No --config was given, so the recipe is {name}.")
-        recipe, _ = read_recipe(parser, self.name, find_recipe(self.name, name))
+        recipe = self.recipe(name)
+        if source := config.first_source(inputs):
+            recipe = fitted_to(source, recipe, flags)
         return parser.build(combine(without_model_size(recipe) if config.init else recipe, flags)), flags, inputs
 
 

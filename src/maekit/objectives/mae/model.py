@@ -11,8 +11,8 @@ from maekit.common.errors import require
 from maekit.data.batch import Batch
 from maekit.data.images.geometry import Size
 from maekit.models.spec import Model
+from maekit.objectives.hog import hog_features, hog_width
 from maekit.objectives.mae.decoders import CrossAttentionDecoder, DecoderConfig, SelfAttentionDecoder
-from maekit.objectives.mae.hog import hog_features, hog_width
 from maekit.objectives.mae.initialise import initialise_linear_layers
 from maekit.objectives.mae.positions import table_for
 from maekit.objectives.masking import MaskedObjective, gather, patchify
@@ -62,29 +62,34 @@ class MaskedAutoencoder(MaskedObjective):
         return cls(model, DecoderConfig(**settings["decoder"]), mask_ratio, settings["norm_pix_loss"])
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        patches = patchify(batch.images, self.patch)  # (B, L, pixels)
+        return self.losses_and_tokens(batch)[0]
+
+    def losses_and_tokens(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """The tokens are the encoder's (B, 1 + visible, D) output."""
+        patches, grid = patchify(batch.images, self.patch), self.grid_of(batch.images)  # (B, L, pixels)
         _, patch_count, pixels = patches.shape
         visible, hidden = self.draw_mask(batch, patch_count)
         if self.predict_ratio is not None:
             hidden = hidden[:, : max(1, int(patch_count * self.predict_ratio))]
 
-        decoded = self.decode(batch.images, patches, visible, hidden).float()
+        encoded = self.encode(patches, visible, grid)
+        decoded = self.decoder(encoded, visible, hidden, grid).float()  # each patch's pixels, then any gradients
         pixel_loss = F.mse_loss(decoded[..., :pixels], self.targets(patches, hidden))
         if not self.hog_share:
-            return {"loss": pixel_loss}
+            return {"loss": pixel_loss}, encoded[-1]
         hog_loss = F.mse_loss(decoded[..., pixels:], gather(hog_features(batch.images, self.patch), hidden))
-        return {"loss": pixel_loss.lerp(hog_loss, self.hog_share), "pixel_loss": pixel_loss, "hog_loss": hog_loss}
+        loss = pixel_loss.lerp(hog_loss, self.hog_share)
+        return {"loss": loss, "pixel_loss": pixel_loss, "hog_loss": hog_loss}, encoded[-1]
+
+    def grid_of(self, images: Tensor) -> Size:
+        return images.shape[2] // self.patch[0], images.shape[3] // self.patch[1]
 
     def visible_count(self, patch_count: int) -> int:
         return max(1, int(patch_count * (1 - self.mask_ratio)))
 
     def predict(self, images: Tensor, patches: Tensor, visible: Tensor, hidden: Tensor) -> Tensor:
-        return self.decode(images, patches, visible, hidden)[..., : patches.shape[2]]
-
-    def decode(self, images: Tensor, patches: Tensor, visible: Tensor, hidden: Tensor) -> Tensor:
-        """For each hidden patch, its pixels and then any oriented gradients."""
-        grid = (images.shape[2] // self.patch[0], images.shape[3] // self.patch[1])
-        return self.decoder(self.encode(patches, visible, grid), visible, hidden, grid)
+        grid = self.grid_of(images)
+        return self.decoder(self.encode(patches, visible, grid), visible, hidden, grid)[..., : patches.shape[2]]
 
     def encode(self, patches: Tensor, visible: Tensor, grid: Size) -> list[Tensor]:
         """Each block's (B, 1 + visible, D) output; the last one has passed the final norm."""

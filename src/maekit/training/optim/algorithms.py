@@ -60,8 +60,8 @@ class Muon(Skippable):
         momenta = [self.momentum(parameter) for parameter, _ in members]
         averaged = torch.stack(momenta).lerp_(gradients, finite * (1 - self.beta))
         torch._foreach_copy_(momenta, averaged.unbind())
-        updates = self._orthogonalise(gradients.lerp_(averaged, self.beta).to(self.dtype))
-        updates = gradients.copy_(updates).mul_(finite * 0.2 * max(updates.shape[1:]) ** 0.5)
+        updates = self._orthogonalise(gradients.lerp_(averaged, self.beta).flatten(2).to(self.dtype))
+        updates = gradients.copy_(updates.reshape_as(gradients)).mul_(finite * 0.2 * max(updates.shape[1:]) ** 0.5)
         for (parameter, group), update in zip(members, updates, strict=True):
             parameter.sub_(update.addcmul_(parameter, finite, value=group["weight_decay"]), alpha=group["lr"])
 

@@ -62,17 +62,19 @@ def _algorithms(objective: Objective, config: OptimConfig, runtime: Runtime) -> 
     groups = _parameter_groups(objective, config)
     if config.name == "lars":
         return [Lars(groups)]
-    matrices = [
-        layer.weight
-        for name, layer in objective.named_modules()
-        if config.name == "muon" and isinstance(layer, nn.Linear) and "blocks." in name
-    ]
-    for_muon, for_adamw = _partition(groups, matrices)
+    for_muon, for_adamw = _partition(groups, _matrices(objective, config) if config.name == "muon" else [])
     adamw = AdamW(for_adamw, betas=config.betas, fused=True)
     dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
     if not for_muon:
         return [adamw]
     return [adamw, Muon(for_muon, dtype, config.muon_momentum, runtime.rank, runtime.world_size)]
+
+
+def _matrices(objective: Objective, config: OptimConfig) -> list[Tensor]:
+    layers = dict(objective.named_modules())
+    in_blocks = [layer.weight for name, layer in layers.items() if isinstance(layer, nn.Linear) and "blocks." in name]
+    convolutions = [layer.weight for layer in layers.values() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
+    return in_blocks + (convolutions[1:] if config.muon_convolutions else [])
 
 
 def _parameter_groups(objective: Objective, config: OptimConfig) -> Groups:

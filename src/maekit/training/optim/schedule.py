@@ -38,6 +38,8 @@ class OptimConfig:
     """The largest norm of the gradient."""
     muon_momentum: float = 0.95
     """The decay rate of Muon's momentum."""
+    muon_convolutions: bool = False
+    """Let Muon also update a CNN's convolutions, after the first."""
 
     def __post_init__(self) -> None:
         for name in ("lr", "base_lr", "weight_decay", "warmup_epochs", "min_lr", "head_scale"):

@@ -17,13 +17,13 @@ _SMALLEST_WINDOW = 6  # pixels; a smaller cell has too few gradients, and takes 
 _FLAT = 0.05  # a histogram weaker than this is not stretched, so noise in a flat area stays small
 
 
-def hog_width(patch: Size, channels: int = 3) -> int:
-    return math.prod(_cells(patch)) * channels * (_ORIENTATIONS + 1)
+def hog_width(patch: Size, channels: int = 3, cells: Size | None = None) -> int:
+    return math.prod(cells or _cells(patch)) * channels * (_ORIENTATIONS + 1)
 
 
-def hog_features(images: Tensor, patch: Size) -> Tensor:
+def hog_features(images: Tensor, patch: Size, cells: Size | None = None) -> Tensor:
     """(B, patches, `hog_width`): each cell's histograms of every channel, and its mean."""
-    cells = _cells(patch)
+    cells = cells or _cells(patch)
     cell = (patch[0] // cells[0], patch[1] // cells[1])
     histograms = _histograms(images, cell)
     if min(cell) < _SMALLEST_WINDOW:
@@ -34,7 +34,7 @@ def hog_features(images: Tensor, patch: Size) -> Tensor:
 
 
 def _cells(patch: Size) -> Size:
-    """How many cells a patch has each way."""
+    """How many cells one of a ViT's patches has each way."""
     rows, columns = (2 if side % 2 == 0 and side >= 2 * _SMALLEST_WINDOW else 1 for side in patch)
     return rows, columns
 

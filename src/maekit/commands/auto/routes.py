@@ -1,0 +1,55 @@
+"""Who teaches the student: another model, the student itself, or both. The held-out labels decide."""
+
+from dataclasses import dataclass
+
+from maekit.common.console import say, show_table
+from maekit.inference.calibration import calibrated_loss
+from maekit.inference.estimates import averaged, on_shared_images, top1_results
+from maekit.inference.metrics import with_interval
+from maekit.inference.scores import Scores
+from maekit.models.load import load_model
+from maekit.models.spec import Model
+from maekit.training.run_folder import RunFolder
+
+_CLEARLY_BETTER = 0.9  # the fine-tuned student's loss, as a share of the other's
+ITSELF, BOTH = (1,), (0, 1)
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    teachers: tuple[int, ...]  # places among the compared models
+    scores: Scores
+    loss: float
+
+
+def choose_route(name: str, other: RunFolder, fine_tuned: RunFolder) -> tuple[tuple[int, ...], list[Route]]:
+    """The teachers, as places among the two runs, and the comparison behind that choice."""
+    routes = compare_routes(name, load_model(str(other.model)), load_model(str(fine_tuned.model)))
+    if not routes:
+        say("There are too few labels to compare the routes, so both models teach.")
+        return BOTH, []
+    show_table(*route_table(routes))
+    return routes[0].teachers, routes
+
+
+def compare_routes(name: str, other: Model, fine_tuned: Model) -> list[Route]:
+    """The one to take comes first. They go by calibrated loss, as accuracy on a few labels is mostly luck."""
+    if not (scores := on_shared_images([other, fine_tuned], fine_tuned.spec.classes)):
+        return []
+    routes = []
+    for title, teachers in {name: (0,), "fine-tuned student": ITSELF, "both together": BOTH}.items():
+        mean = averaged([scores[index] for index in teachers])
+        routes.append(Route(title, teachers, mean, calibrated_loss(mean, fine_tuned.spec.multi_label)))
+    # A taught student stays near its teachers, while a self-trained one goes well beyond where it began.
+    self_trains = routes[1].loss < _CLEARLY_BETTER * routes[0].loss
+    return sorted(routes, key=lambda route: (self_trains and route.teachers != ITSELF, route.loss))
+
+
+def teacher_flags(teachers: tuple[int, ...], *runs: RunFolder) -> dict[str, str]:
+    return {flag: str(runs[index].path) for flag, index in zip(("teacher", "second_teacher"), teachers, strict=False)}
+
+
+def route_table(routes: list[Route]) -> tuple[list[str], list[list[str]]]:
+    rows = [[route.name, with_interval(top1_results(route.scores)), f"{route.loss:.3f}"] for route in routes]
+    return ["route, the chosen one first", f"top1 of {len(routes[0].scores):,} (95% interval)", "loss"], rows
