@@ -160,9 +160,17 @@ def test_routes_are_compared_on_the_same_images(frozen, fine_tuned, best):
     images = torch.arange(40)
     first, second = (torch.tensor(margins).repeat(10)[:, None] for margins in (frozen, fine_tuned))
     found = routes.compare_routes(
-        "frozen", with_scores(first, images), with_scores(second.flip(0)[4:], images.flip(0)[4:])
+        "frozen",
+        with_scores(first, images),
+        with_scores(second.flip(0)[4:], images.flip(0)[4:]),
+        routes.favouring_self_training,
     )
     assert found[0].teachers == [(0,), (1,), (0, 1)][best] and len(found[0].scores) == 36
+
+
+@pytest.mark.parametrize(("losses", "best"), [((1, 0.8, 0.85), (0, 1)), ((1, 0.7, 0.85), (1,)), ((0.7, 1, 0.8), (0,))])
+def test_from_scratch_both_teach_unless_one_is_clearly_better(losses, best):
+    assert routes.favouring_both(dict(zip([(0,), (1,), (0, 1)], losses, strict=True))) == best
 
 
 def test_a_slower_machine_gets_smaller_images_and_fewer_taught_ones(monkeypatch):

@@ -1,5 +1,6 @@
 """Who teaches the student: another model, the student itself, or both. The held-out labels decide."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from maekit.common.console import say, show_table
@@ -11,8 +12,8 @@ from maekit.models.load import load_model
 from maekit.models.spec import Model
 from maekit.training.run_folder import RunFolder
 
-_CLEARLY_BETTER = 0.9  # the fine-tuned student's loss, as a share of the other's
-ITSELF, BOTH = (1,), (0, 1)
+_CLEARLY_BETTER = 0.9  # one route's loss, as a share of another's
+OTHER, ITSELF, BOTH = (0,), (1,), (0, 1)
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,24 @@ class Route:
     loss: float
 
 
-def choose_route(name: str, other: RunFolder, fine_tuned: RunFolder) -> tuple[tuple[int, ...], list[Route]]:
+Losses = Mapping[tuple[int, ...], float]  # by teachers
+Rule = Callable[[Losses], tuple[int, ...]]
+
+
+def favouring_self_training(losses: Losses) -> tuple[int, ...]:
+    """A student of published weights goes well beyond where it began, while a taught one stays near its teachers."""
+    return ITSELF if losses[ITSELF] < _CLEARLY_BETTER * losses[OTHER] else min(losses, key=losses.__getitem__)
+
+
+def favouring_both(losses: Losses) -> tuple[int, ...]:
+    """A CNN and a ViT from scratch make different mistakes, so their mean nearly always beats either."""
+    best = min(losses, key=losses.__getitem__)
+    return best if losses[best] < _CLEARLY_BETTER * losses[BOTH] else BOTH
+
+
+def choose_route(name: str, other: RunFolder, fine_tuned: RunFolder, rule: Rule) -> tuple[tuple[int, ...], list[Route]]:
     """The teachers, as places among the two runs, and the comparison behind that choice."""
-    routes = compare_routes(name, load_model(str(other.model)), load_model(str(fine_tuned.model)))
+    routes = compare_routes(name, load_model(str(other.model)), load_model(str(fine_tuned.model)), rule)
     if not routes:
         say("There are too few labels to compare the routes, so both models teach.")
         return BOTH, []
@@ -33,17 +49,16 @@ def choose_route(name: str, other: RunFolder, fine_tuned: RunFolder) -> tuple[tu
     return routes[0].teachers, routes
 
 
-def compare_routes(name: str, other: Model, fine_tuned: Model) -> list[Route]:
+def compare_routes(name: str, other: Model, fine_tuned: Model, rule: Rule) -> list[Route]:
     """The one to take comes first. They go by calibrated loss, as accuracy on a few labels is mostly luck."""
     if not (scores := on_shared_images([other, fine_tuned], fine_tuned.spec.classes)):
         return []
     routes = []
-    for title, teachers in {name: (0,), "fine-tuned student": ITSELF, "both together": BOTH}.items():
+    for title, teachers in {name: OTHER, "fine-tuned student": ITSELF, "both together": BOTH}.items():
         mean = averaged([scores[index] for index in teachers])
         routes.append(Route(title, teachers, mean, calibrated_loss(mean, fine_tuned.spec.multi_label)))
-    # A taught student stays near its teachers, while a self-trained one goes well beyond where it began.
-    self_trains = routes[1].loss < _CLEARLY_BETTER * routes[0].loss
-    return sorted(routes, key=lambda route: (self_trains and route.teachers != ITSELF, route.loss))
+    chosen = rule({route.teachers: route.loss for route in routes})
+    return sorted(routes, key=lambda route: (route.teachers != chosen, route.loss))
 
 
 def teacher_flags(teachers: tuple[int, ...], *runs: RunFolder) -> dict[str, str]:

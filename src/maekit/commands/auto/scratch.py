@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from maekit.commands.auto.routes import ITSELF, Route, choose_route, teacher_flags
+from maekit.commands.auto.routes import ITSELF, Route, choose_route, favouring_both, teacher_flags
 from maekit.commands.auto.stages import Stages
 from maekit.commands.auto.task import Task
 from maekit.common.settings import Settings
@@ -51,7 +51,7 @@ def train(stages: Stages, task: Task) -> tuple[RunFolder, list[Route]]:
     fine_tuned = run(classify, "fine-tuned", _FINE_TUNING, init=str(encoder.path), **plan.fine_tuning)
     cnn = run(classify, "cnn", _CNN, **plan.cnn)
 
-    teachers, routes = choose_route("small CNN", cnn, fine_tuned)
+    teachers, routes = choose_route("small CNN", cnn, fine_tuned, favouring_both)
     student = {"init": str(fine_tuned.path), "unlabeled": task.unlabeled}
     if task.pool and not task.is_multi_label:
         if teachers == ITSELF:
@@ -79,6 +79,6 @@ def make_plan(task: Task, is_swin: bool, work: float) -> Plan:
         cnn={"config": "small_cnn", **few},
         pretraining=pretraining | sizes,
         fine_tuning=fine_tuning,
-        self_training=fine_tuning | _LATER_ON,
+        self_training=fine_tuning | _LATER_ON | {"optim.lr": 1e-3},
         distillation={"config": "tiny32", "image_size": size, **few, **_MOSTLY_TAUGHT},
     )
