@@ -1,4 +1,4 @@
-# 32-pixel images without --init, with crops and flips only.
+# A ViT on 32-pixel images without --init, with crops and flips only.
 # Measured on CIFAR-10: 54.0%.
 backbone: vit_tiny_patch16_224
 backbone_args: {embed_dim: 128, depth: 6, num_heads: 4}

@@ -1,4 +1,4 @@
-# With --teacher: a ViT of 1.3 M parameters learns a frozen encoder's features.
+# With --teacher: a ViT of 1.2 M parameters learns a frozen encoder's features.
 config: tiny32_fast
 image_size: 64
 patch_size: 8

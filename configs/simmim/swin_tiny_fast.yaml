@@ -1,5 +1,5 @@
 # swin_tiny at 128 px with window 4 and HOG targets. Fine-tune it at full size as usual.
-# Measured speed: 2.6x transformers.
+# Measured speed, with pixel targets: 2.6x transformers.
 config: swin_tiny
 image_size: 128
 window_size: 4
