@@ -14,6 +14,7 @@ import torch
 from jsonargparse import auto_cli
 from timm.models._hub import save_for_hf
 
+import maekit
 from benchmarks.timm_finetune import BF16, DEVICE, timm_name
 from maekit.runtime.host import keeping_freed_memory
 
@@ -26,28 +27,35 @@ _SIZE, _BATCH = 112, 64  # both models get one tensor, so the size must suit pat
 _WARM_STEPS, _TIMED_STEPS = 2, 10
 
 
-def steps_in(student: str, teacher: str, data: Path, minutes: float, out: Path) -> None:
+def steps_in(student: str, teacher: str, data: Path, minutes: float, out: Path, pretrained: bool = True) -> None:
     """Write how many steps fit in that time, leaving out start-up."""
     times: list[float] = []
-    models = _models(student, teacher, pretrained=False)
+    models = _models(student, teacher, pretrained)
     models[0].patch_embed.register_forward_hook(lambda *_: times.append(time.perf_counter()))
     _pretrain(*models, data, _WARM_STEPS + _TIMED_STEPS + 1)
     out.write_text(str(round(60 * minutes * _TIMED_STEPS / (times[-1] - times[-1 - _TIMED_STEPS]))))
 
 
 def distill(student: str, teacher: str, data: Path, steps: int, out: Path, pretrained: bool = True) -> None:
-    """Without `pretrained`, the student starts from random weights."""
+    """Without `pretrained`, the student is that of `mae/taught`, with random weights."""
     models = _models(student, teacher, pretrained)
     _pretrain(*models, data, steps)
-    save_for_hf(models[0], out, safe_serialization=True)
+    if not pretrained:
+        models[0].pretrained_cfg["input_size"] = (3, _SIZE, _SIZE)
+    save_for_hf(models[0], out, model_args=_shape(pretrained), safe_serialization=True)
 
 
 def _models(student: str, teacher: str, pretrained: bool) -> tuple[torch.nn.Module, torch.nn.Module]:
     timm.layers.set_fused_attn(DEVICE == "cuda")
     return (
-        timm.create_model(timm_name(student), pretrained=pretrained, dynamic_img_size=True),
+        timm.create_model(timm_name(student), pretrained=pretrained, dynamic_img_size=True, **_shape(pretrained)),
         timm.create_model(timm_name(teacher), pretrained=True, img_size=_SIZE),
     )
+
+
+def _shape(pretrained: bool) -> dict:
+    same_grid = {"img_size": _SIZE, "patch_size": 14}
+    return {} if pretrained else maekit.mae.recipe("taught")["backbone_args"] | same_grid
 
 
 def _pretrain(student: torch.nn.Module, teacher: torch.nn.Module, data: Path, steps: int) -> None:

@@ -68,13 +68,13 @@ def lightly_encoder(
     python: Path, student: str, teacher: str, data: Path, minutes: float, results: Path, pretrained: bool = True
 ) -> Path:
     """lightly-train's distillation on a set's `photos/`, for as many steps as fit. `python` must have it installed."""
-    name = f"lightly-{Path(student).name}-{minutes:g}-{data.name}"
-    steps, folder = results / f"{name}.steps", results / f"{name}-{'published' if pretrained else 'random'}"
-    flags = {"student": student, "teacher": teacher, "data": data / "photos"}
+    name = f"lightly-{Path(student).name}-{minutes:g}-{data.name}-{'published' if pretrained else 'random'}"
+    steps, folder = results / f"{name}.steps", results / name
+    flags = {"student": student, "teacher": teacher, "data": data / "photos", "pretrained": pretrained}
     results.mkdir(parents=True, exist_ok=True)
     for job, out in (("steps_in", steps), ("distill", folder)):
         if not out.exists():
-            own = {"minutes": minutes} if out == steps else {"steps": steps.read_text(), "pretrained": pretrained}
+            own = {"minutes": minutes} if out == steps else {"steps": steps.read_text()}
             command = [python, "-m", "benchmarks.lightly_distill", job, *as_flags(flags | own | {"out": out})]
             subprocess.run(command, check=True)
     return folder

@@ -1,16 +1,17 @@
 """The peer without outside weights: a small CNN in a plain loop, with all its images decoded in memory.
 
 It follows the published description of Jordan's airbench: a fixed whitening layer, three pairs of convolutions, and
-Muon. It is a program of its own, so that it is timed as a whole command: python -m benchmarks.small_cnn --help
+Muon. Its time leaves out start-up.
 """
 
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jsonargparse import auto_cli
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
@@ -20,9 +21,44 @@ from maekit.training.optim.algorithms import Muon
 
 _BATCH = 128
 _WIDTHS = (64, 128, 128)
+_STRENGTHS, _RATES = (1.0, 0.5), (0.006, 0.012)
 _SUPERVISED_SHARE = 0.35  # of the time, with self-training
 _ROUNDS, _KEPT = 2, 0.75  # of self-training; each keeps the surest of each class's guesses
 _MOST_UNLABELLED = 20_000
+
+
+class Folders(NamedTuple):
+    labelled: Path
+    unlabelled: Path
+    tuning: Path
+    test: Path
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """Short trials on the tuning images choose one setting at a time. Finished runs are reused."""
+
+    folders: Folders
+    results: Path
+    sizes: tuple[int, ...]
+    trial_minutes: float
+
+    def test_top1(self, minutes: float, self_trained: bool) -> float:
+        grid = {"size": self.sizes, "strength": _STRENGTHS, "lr": _RATES}
+        best = {setting: values[0] for setting, values in grid.items()}
+        for setting, values in grid.items():
+            tried = [best | {setting: value} for value in values]
+            best = max(
+                tried, key=lambda settings: self._top1(self.folders.tuning, self.trial_minutes, False, **settings)
+            )
+        return self._top1(self.folders.test, minutes, self_trained, **best)
+
+    def _top1(self, scored: Path, minutes: float, self_trained: bool, size: int, strength: float, lr: float) -> float:
+        trained = self.results / f"{minutes:.3g}-{size}-{strength:g}-{lr:g}-{self_trained}.pt"
+        if not trained.exists():
+            unlabeled = self.folders.unlabelled if self_trained else None
+            train(self.folders.labelled, size, minutes, trained, lr, strength, unlabeled)
+        return top1(trained, size, scored)
 
 
 def train(
@@ -143,7 +179,3 @@ def _normalised(images: Tensor) -> Tensor:
 
 def _dtype() -> torch.dtype:
     return torch.bfloat16 if BF16 else torch.float32
-
-
-if __name__ == "__main__":
-    auto_cli(train, as_positional=False)

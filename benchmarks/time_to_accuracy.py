@@ -9,6 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 import maekit
+from benchmarks import small_cnn
 from benchmarks.cifar import prepare
 from benchmarks.peer_search import Attempt, PeerSearch
 from benchmarks.race import command_seconds, own_process
@@ -37,11 +38,13 @@ def main(cifar: Path, out: Path = Path("runs/cifar"), minutes: float = 40, seeds
     }
     rows = {f"peer: {attempt}": (attempt.seconds, top1) for attempt, top1 in peer.items()}
     rows |= {f"tiny32_fast, seed {seed}": point for seed, point in enumerate(fast)} | ours
+    cnn = _cnn(out, [seconds for seconds, _ in ours.values()])
+    rows |= {f"{name}, {seconds:.0f} s": (seconds, top1) for name, points in cnn.items() for seconds, top1 in points}
     _show("pretraining and fine-tuning", (best.seconds, peer[best]), rows)
     longer = finetuned(out, "tiny32_long", 0, encoder, "peer")
     rows = {"timm": (best.finetuning_seconds, peer[best]), "tiny32_long": longer}
     _show("fine-tuning the peer's encoder", rows["timm"], rows)
-    _plot([(attempt.seconds, top1) for attempt, top1 in peer.items()], ours, fast, out / "time_to_accuracy.png")
+    _plot([(attempt.seconds, top1) for attempt, top1 in peer.items()], cnn, ours, fast, out / "time_to_accuracy.png")
 
 
 def _peer(cifar: Path, out: Path, seconds: float) -> tuple[Attempt, Path, dict[Attempt, float]]:
@@ -52,6 +55,16 @@ def _peer(cifar: Path, out: Path, seconds: float) -> tuple[Attempt, Path, dict[A
     by_length = {attempt.seconds: attempt for attempt in sorted(peer.tried, key=peer.tried.__getitem__)}
     by_length[best.seconds] = best  # of equal scores
     return best, peer.encoder(best), {by_length[n]: peer.top1(by_length[n], "val") for n in sorted(by_length)}
+
+
+def _cnn(out: Path, times: list[float]) -> dict[str, list[Point]]:
+    """The tuned small CNN, for as long as each of our pipelines."""
+    folders = small_cnn.Folders(out / "labelled", out / "unlabelled", out / "tuning", out / "val")
+    peer = small_cnn.Tuned(folders, out / "cnn", (32,), min(times) / 60)
+    return {
+        name: [(seconds, peer.test_top1(seconds / 60, self_trained)) for seconds in times]
+        for name, self_trained in (("a small CNN", False), ("the CNN, self-trained", True))
+    }
 
 
 def pipeline(out: Path, recipe: str, seed: int) -> Point:
@@ -88,7 +101,9 @@ def _show(title: str, target: Point, points: dict[str, Point]) -> None:
     show_table([title, "seconds", "top1", "sooner"], rows)
 
 
-def _plot(peer: list[Point], ours: dict[str, Point], seeds: list[Point], file: Path) -> None:
+def _plot(
+    peer: list[Point], cnn: dict[str, list[Point]], ours: dict[str, Point], seeds: list[Point], file: Path
+) -> None:
     def in_minutes(points: list[Point]) -> tuple[list[float], list[float]]:
         return [seconds / 60 for seconds, _ in points], [top1 for _, top1 in points]
 
@@ -97,6 +112,8 @@ def _plot(peer: list[Point], ours: dict[str, Point], seeds: list[Point], file: P
     axes.plot(*in_minutes(list(ours.values())), "o-", color="C0", label="maekit")
     axes.plot(*in_minutes(seeds), "_", color="C0")
     axes.plot(*in_minutes(peer), "s-", color="C1", label="transformers and timm, tuned")
+    for name, points in cnn.items():
+        axes.plot(*in_minutes(points), "^--", label=name, color="C3" if "self" in name else "C2")
     axes.axhline(max(top1 for _, top1 in peer), color="C1", linestyle=":", linewidth=1)
     for name, (seconds, top1) in ours.items():
         axes.annotate(name.partition(",")[0], (seconds / 60, top1), xytext=(-30, 9), textcoords="offset points")

@@ -81,6 +81,12 @@ def test_from_scratch_takes_no_outside_weights(route, backbone, stages, flags, t
     assert (last_stage(run)["scored_on"], last_stage(run)["results"]["count"]) == ("validation", 9)
 
 
+def test_from_scratch_is_scored_even_when_no_label_can_be_spared(flags, tmp_path):
+    data = colour_folders(tmp_path / "few", 3)
+    run = maekit.auto(data=data, unlabeled=flags["unlabeled"], from_scratch=True, minutes=0.01, out=tmp_path / "run")
+    assert last_stage(run)["scored_on"] == "teacher"
+
+
 def test_many_bands_are_trained_from_scratch_even_without_unlabelled_images(tmp_path):
     for number in range(12):
         (tmp_path / f"bands/{number % 2}").mkdir(parents=True, exist_ok=True)

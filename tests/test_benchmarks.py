@@ -32,6 +32,7 @@ from benchmarks import (
     peer_training,
     race,
     real_sets,
+    small_cnn,
     step,
     timm_finetune,
 )
@@ -50,6 +51,7 @@ TOY_SIZES = [
     (peer_search, {"_WARM_UP_STEPS": 1, "_TIMED_STEPS": 1}),
     (peer_training, {"PRETRAINING_BATCH": 4, "FINETUNING_BATCH": 4}),
     (real_sets, {"PEER_STEPS": (1,)}),
+    (small_cnn, {"_STRENGTHS": (1.0,), "_RATES": (0.006,)}),
     (step, {"_SHAPES": {case: (size, (2, 1)) for case, (size, *_) in step._SHAPES.items()}}),
 ]
 SMALL_PEERS = {
@@ -96,6 +98,8 @@ def toy_arguments(tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "make_schedule", lambda method: replace(setup.make_schedule(method), steps=2))
     for train in (peer_training.pretraining, peer_training.finetuning):  # the last argument is the number of steps
         monkeypatch.setattr(peer_training, train.__name__, lambda *args, train=train: train(*args[:-1], 1))
+    train_cnn = small_cnn.train
+    monkeypatch.setattr(small_cnn, "train", lambda data, size, _, *args: train_cnn(data, size, 0.003, *args))
     one_block = {"depth": 1, "width": 32, "heads": 2}
     monkeypatch.setattr(
         model,

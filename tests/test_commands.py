@@ -98,6 +98,9 @@ def test_without_a_recipe_the_data_chooses_one(colours, tmp_path):
         ("mae", 500, {}, (128, 16)),
         ("mae", 64, {"image_size": 16}, (16, 4)),
         ("mae", 64, {"patch_size": 2}, (32, 2)),
+        ("mae", 200, {"patch_size": 14}, (126, 14)),
+        ("mae", 32, {"teacher": "x"}, (32, 4)),
+        ("distill", 500, {"backbone": "vit_base_patch16_384"}, (None, None)),
         ("simmim", 50, {}, (48, 3)),
         ("simmim", 100, {}, (96, 3)),
         ("classify", 64, {}, (64, None)),
@@ -109,7 +112,7 @@ def test_a_default_recipe_is_fitted_to_the_size_of_the_images(stage, side, flags
     files = {f"{n % 2}/{n}.jpg": encoded(noisy((9, 9, 9), n, (side, side))) for n in range(4)}
     config = getattr(maekit, stage).configure({"data": write_files(tmp_path, files), **flags})
     assert (config.image_size, config.patch_size) == expected
-    assert (f"about {side} px" in capsys.readouterr().err) == (side not in (28, 500) and "image_size" not in flags)
+    assert (f"about {side} px" in capsys.readouterr().err) == (side not in (28, 200, 500) and "image_size" not in flags)
 
 
 @pytest.mark.parametrize("name", maekit.COMMANDS)

@@ -84,8 +84,9 @@ def test_it_resumes_exactly_and_is_the_same_on_two_processes(colours, trained, t
 
 
 def test_the_encoder_remembers_the_labels_that_its_teacher_learnt(colours, trained, tmp_path):
-    encoder = train("mae", colours, tmp_path, teacher=trained("vit"))
-    learnt = [load_model(str(run.model)).trained_on.tolist() for run in (encoder, trained("vit"))]
+    encoder = train("mae", colours, tmp_path / "taught", teacher=trained("vit"))
+    encoder = train("mae", colours, tmp_path / "continued", init=encoder)
+    learnt = [load_model(str(run.model)).backbone_trained_on.tolist() for run in (encoder, trained("vit"))]
     assert learnt[0] == learnt[1] != []
 
 

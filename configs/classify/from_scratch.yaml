@@ -1,6 +1,5 @@
 # A ResNet-18 for photos, without --init. Trained weights nearly always do better.
 backbone: resnet18
-image_size: 224
 crop: {min_scale: 0.35}
 augment: {operations: 2, magnitude: 7}
 label_smoothing: 0.1

@@ -1,6 +1,5 @@
 # DeiT-Ti, or the model of --init, on a short schedule for photos.
 backbone: deit_tiny_patch16_224
-image_size: 224
 crop: {min_scale: 0.35}
 augment: {operations: 2, magnitude: 5, mixup: 0.8, cutmix: 1.0}
 label_smoothing: 0.1

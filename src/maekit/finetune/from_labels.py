@@ -22,7 +22,7 @@ from maekit.training.inputs import Inputs
 from maekit.training.method import Unused
 from maekit.training.run_folder import RunFolder
 
-_FEW_LABELS = 2000  # with more, a tenth can be spared, and is enough for a score
+FEW_LABELS = 2000  # with more, a tenth can be spared, and is enough for a score
 _MANY_IMAGES, _MOST_PROBED = 10_000, 100_000
 
 
@@ -105,7 +105,7 @@ class FromLabels(SupervisedMethod):
 
     def plans_cross_validation(self, train: Source) -> bool:
         config = self.config
-        if config.folds and train.count < _FEW_LABELS:
+        if config.folds and train.count < FEW_LABELS:
             self.folds = plan_folds(train, config.folds, self.learnt_before)
             has_full_length = not config.is_timed and (config.steps or config.unlabeled)
             self.further_training = sum(1.0 if has_full_length else float(np.mean(~held)) for held in self.folds)

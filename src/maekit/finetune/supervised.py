@@ -75,7 +75,6 @@ class SupervisedMethod(Method):
     def __init__(self, config: SupervisedConfig, inputs: Inputs, runtime: Runtime) -> None:
         super().__init__(config, inputs, runtime)
         self.augment = config.augment
-        self.earlier_models = [self.init] if self.init else []  # all that this one learns from
         self.scores: list[Score] = []
         self.inheritance: Inheritance | None = None
         self.inherited_results: dict[str, float] = {}  # where every label had been learnt before this run

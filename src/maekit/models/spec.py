@@ -138,11 +138,8 @@ class Model:
     @property
     def backbone_trained_on(self) -> np.ndarray:
         """A probe takes no steps, so only its head has seen the labels."""
-        return (
-            self.trained_on
-            if any(entry["steps"] for entry in self.spec.lineage if entry["stage"] not in _MASKED)
-            else self.trained_on[:0]
-        )
+        taught = (entry for entry in self.spec.lineage if entry["stage"] not in _MASKED or "teacher" in entry)
+        return self.trained_on if any(entry["steps"] for entry in taught) else self.trained_on[:0]
 
     @property
     def feature_width(self) -> int:

@@ -45,7 +45,7 @@ class MaeConfig(PretrainConfig):
         require(self.predict_ratio is None or 0 < self.predict_ratio < 1, "--predict_ratio must be between 0 and 1.")
 
     def default_recipe(self, inputs: Inputs) -> str:
-        return "taught" if self.teacher else super().default_recipe(inputs)
+        return "taught" if self.teacher and not self.init else super().default_recipe(inputs)
 
     def recipe_for_photos(self, count: int) -> str:
         return next((recipe for limit, recipe in _RECIPES_BY_COUNT if count < limit), "vit_base")

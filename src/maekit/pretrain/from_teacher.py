@@ -35,12 +35,7 @@ class FromTeacher(FromPixels):
         self.objective.learn_from(teacher.feature_width, config.teacher_share)
         sized = with_preprocessing(teacher, replace(teacher.spec.preprocessing, size=self._size_for(teacher)))
         self.teacher = FrozenModel(sized, self.objective.spec.preprocessing, runtime)
-        self._teachers_labels = teacher.backbone_trained_on
-
-    @property
-    def model(self) -> Model:
-        model = super().model
-        return replace(model, trained_on=np.union1d(model.trained_on, self._teachers_labels))
+        self.earlier_models.append(teacher)
 
     def start(self) -> None:
         if self.config.is_timed:
@@ -81,8 +76,9 @@ class FromTeacher(FromPixels):
         if self.config.teacher_size:
             return self.config.teacher_size, self.config.teacher_size
         own = sensible_size(teacher)
-        if getattr(teacher.network, "pos_embed", None) is None or not hasattr(teacher.network, "blocks"):
+        grid = getattr(getattr(teacher.network, "patch_embed", None), "grid_size", None)
+        if not grid or getattr(teacher.network, "pos_embed", None) is None:
             return own
-        (rows, columns), patch = self.objective.grid, teacher.network.patch_embed.patch_size
-        matching = rows * patch[0], columns * patch[1]
+        (rows, columns), (height, width) = self.objective.grid, teacher.spec.image_size
+        matching = rows * (height // grid[0]), columns * (width // grid[1])
         return matching if max(matching) <= max(own) else own

@@ -1,9 +1,11 @@
 """What MAE and SimMIM share as methods."""
 
+import time
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
 import torch
 from accelerate.utils import reduce
 from torch import nn
@@ -14,6 +16,7 @@ from maekit.common.files import atomic
 from maekit.data.batch import Batch
 from maekit.data.sources.digits import DIGITS
 from maekit.data.sources.source import Source
+from maekit.models.spec import Model
 from maekit.objectives.masking import MaskedObjective
 from maekit.pretrain.quick_probe import QuickProbe
 from maekit.report.figures import attention_picture, reconstructions
@@ -73,10 +76,19 @@ class MaskedPretraining(Method):
         self.samplers = [self.sampler(inputs.sources.unlabelled(data), repeats=config.augment.repeats)]
         self.val = inputs.sources.validation(data, config.val)
         self._probe = self.val and QuickProbe.of(self.val)
+        self.reads_val_labels = bool(self._probe)
+
+    @property
+    def model(self) -> Model:
+        """It remembers the labels that its starting weights or its teacher have learnt from."""
+        learnt = [np.empty(0, np.uint64), *(each.backbone_trained_on for each in self.earlier_models)]
+        return replace(super().model, trained_on=np.unique(np.concatenate(learnt)))
 
     def start(self) -> None:
         if self._probe:
+            started = time.perf_counter()
             self._top1_at_start = self._probe_top1(self._probe, self.objective.network)
+            self.further_validation = time.perf_counter() - started
 
     def start_decoder(self, weights: dict[str, torch.Tensor]) -> None:
         """From the weights that came with --init, if any did."""

@@ -31,7 +31,7 @@ def steps_that_fit(trainer: Trainer, minutes: float) -> int:
 
     step = sum(seconds) / len(seconds) * (1 + method.further_training)  # each size gets an equal part of the steps
     scoring = seconds[-1] / trainer.schedule.batch_size * _SCORING_COST
-    validation = scoring * method.val.count if method.val else 0
+    validation = scoring * method.val.count + method.further_validation if method.val else 0
     left = seconds_left(minutes) - _CLOSING_SECONDS - scoring * method.closing_images
     steps = round(left / step)
     for _ in range(3):  # the number of validations depends on the length

@@ -44,6 +44,8 @@ class Method:
     augment = AugmentConfig()
     replayed_steps: int | None = None  # if set, only this many different batches are made
     further_training = 0.0  # what `finish` trains, as a multiple of the run itself
+    further_validation = 0.0  # the seconds that `validate` takes beyond one pass over `val`
+    reads_val_labels = False  # even if it is no classifier
     closing_images = 0  # about how many images `finish` and `report` put through the network
     is_trial = False  # whether this is a part of another run, as a fold of cross-validation is
 
@@ -53,6 +55,11 @@ class Method:
         self.runtime = runtime
         self.ema = config.ema
         self.init_notes: list[str] = []  # what is new or adapted in the weights of --init
+
+    @cached_property
+    def earlier_models(self) -> list[Model]:
+        """All that this one learns from. A method adds its teachers."""
+        return [self.init] if self.init else []
 
     @cached_property
     def init(self) -> Model | None:

@@ -84,7 +84,7 @@ def _of_data(trainer: Trainer) -> Unused:
     if table != FOLDERS and not any(file.name == Path(table or "").name for file in method.inputs.sources.files):
         yield "source.labels", "it is for folders of images, and must name some of them"
     reads_labels = any(sampler.class_ids for sampler in method.samplers) or (
-        method.val and method.objective.spec.classes
+        method.val and (method.objective.spec.classes or method.reads_val_labels)
     )
     if not reads_labels:
         for name in ("label_field", "label_separator", "class_names", "labels", "group_field"):

@@ -23,16 +23,15 @@ def typical_side(source: Source) -> int | None:
 
 def sizes_for(side: int | None, recipe: Settings) -> Settings:
     """The settings that should differ from the recipe's. Thumbnails keep their own size, in as many patches."""
-    own = recipe.get("image_size")
-    if side is None or not isinstance(own, int):
+    if side is None or "backbone" not in recipe:
         return {}
+    own = recipe.get("image_size", _SIDES[-1])
     size = max(each for each in _SIDES if each <= max(_SIDES[0], side * _MOST_ENLARGED))
-    size = min(size, own) if own > THUMBNAIL_SIDE else min(max(size, own), THUMBNAIL_SIDE)
+    size = min(size, own) if own >= THUMBNAIL_SIDE else min(max(size, own), THUMBNAIL_SIDE)
     if size == own:
         return {}
-    if not (named := re.search(r"patch(\d+)", recipe["backbone"])):
+    if not (patch := _patch_size(recipe)):
         return {"image_size": size}
-    patch = recipe.get("patch_size") or int(named[1])
     keeps_grid = patch * size % own == 0
     return {
         "image_size": size,
@@ -45,10 +44,22 @@ def fitted_to(source: Source, recipe: Settings, flags: Settings) -> Settings:
     if flags.get("image_size") or flags.get("init") or recipe.get("init"):
         return recipe
     side = typical_side(source)
-    if not (sizes := sizes_for(side, recipe)):
-        return recipe
+    sizes = sizes_for(side, recipe)
     if any(flags.get(name) for name in _OF_MODEL):
-        say(f"The images are about {side} px, and the recipe's {recipe['image_size']}. See --image_size.")
-        return recipe
-    say(f"The images are about {side} px, so the model's are {sizes['image_size']}. See --image_size.")
+        if sizes:
+            say(f"The images are about {side} px, but the model is not fitted to them. See --image_size.")
+        return _in_whole_patches(recipe, _patch_size(flags))
+    if sizes:
+        say(f"The images are about {side} px, so the model's are {sizes['image_size']}. See --image_size.")
     return recipe | sizes
+
+
+def _in_whole_patches(recipe: Settings, patch: int | None) -> Settings:
+    if not patch or recipe.get("image_size", 0) <= THUMBNAIL_SIDE:
+        return recipe
+    return recipe | {"image_size": max(1, round(recipe["image_size"] / patch)) * patch}
+
+
+def _patch_size(settings: Settings) -> int | None:
+    named = re.search(r"patch(\d+)", settings.get("backbone") or "")
+    return settings.get("patch_size") or (int(named[1]) if named else None)

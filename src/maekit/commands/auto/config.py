@@ -8,9 +8,6 @@ from maekit.common.settings import EXECUTION, LOCATION, MAIN, Given
 from maekit.data.sources.options import SourceOptions
 from maekit.runtime.config import DeviceConfig
 
-STUDENT = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-TEACHER = "timm/vit_small_patch14_dinov2.lvd142m"
-
 
 @dataclass(frozen=True, kw_only=True)
 class AutoConfig(DeviceConfig):
@@ -24,10 +21,10 @@ class AutoConfig(DeviceConfig):
     """The wall time of the whole command, downloads aside."""
     out: Given = field(default="runs/auto", metadata=MAIN | EXECUTION)
     """The folder for the model, the report and the runs behind them. The same command resumes it."""
-    student: Given = field(default=STUDENT, metadata=MAIN | LOCATION)
-    """The weights that the classifier starts from: a Hub id, or a run or model folder."""
-    teacher: Given = field(default=TEACHER, metadata=LOCATION)
-    """The encoder whose frozen features may teach it, such as a `mae` run of your own."""
+    student: Given | None = field(default=None, metadata=MAIN | LOCATION)
+    """The weights that the classifier starts from: a Hub id, or a run or model folder. By default ViT-Ti."""
+    teacher: Given | None = field(default=None, metadata=LOCATION)
+    """The encoder whose frozen features may teach it, such as a `mae` run of your own. By default DINOv2-S."""
     from_scratch: bool = field(default=False, metadata=MAIN)
     """Use no outside weights: pretrain on your images. Those of more than three bands get this by default."""
     backbone: Literal["vit", "swin"] = "vit"
@@ -43,4 +40,4 @@ class AutoConfig(DeviceConfig):
 
     @property
     def names_weights(self) -> bool:
-        return (self.student, self.teacher) != (STUDENT, TEACHER)
+        return bool(self.student or self.teacher)

@@ -21,6 +21,8 @@ from maekit.runtime.devices import Runtime
 from maekit.training.run_folder import RunFolder
 from maekit.training.sizes import typical_side
 
+_STUDENT = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+_TEACHER = "timm/vit_small_patch14_dinov2.lvd142m"
 _TEACHER_SHARE, _FINE_TUNING_SHARE = 0.35, 0.2  # of the time, at the most
 _STUDENT_SHARE = 0.45
 # A smaller image is the lesser loss than falling short of these: images taught, and views in each kind of training.
@@ -51,8 +53,8 @@ class Counts(NamedTuple):
 
 def starting_weights(config: AutoConfig, task: Task) -> list[Model]:
     """The student's and the teacher's."""
-    student = _weights(config.student, "student")
-    return [student, _weights(config.teacher, "teacher") if task.pool else student]
+    student = _weights(config.student or _STUDENT, "student")
+    return [student, _weights(config.teacher or _TEACHER, "teacher") if task.pool else student]
 
 
 def train(stages: Stages, task: Task, student: Model, teacher: Model) -> tuple[RunFolder, list[Route]]:
@@ -68,13 +70,13 @@ def train(stages: Stages, task: Task, student: Model, teacher: Model) -> tuple[R
             )
         )
 
-    start = {"init": config.student, "image_size": plan.student_size}
+    start = {"init": config.student or _STUDENT, "image_size": plan.student_size}
     if not task.pool:
         say("There are no unlabelled images to teach with, so the student is only fine-tuned.")
         return stages.run_on_labels(
             classify, "fine-tuned", **start, minutes=plan.fine_tuning_minutes and stages.rest()
         ), []
-    probe = {"init": config.teacher, "image_size": plan.teacher_size, "freeze_backbone": True}
+    probe = {"init": config.teacher or _TEACHER, "image_size": plan.teacher_size, "freeze_backbone": True}
     fine_tuned = stages.run_on_labels(
         classify, "fine-tuned", **start, minutes=plan.fine_tuning_minutes, score_test=False
     )
@@ -84,7 +86,7 @@ def train(stages: Stages, task: Task, student: Model, teacher: Model) -> tuple[R
     last = {"unlabeled": task.unlabeled, "minutes": stages.rest()}
     if teachers == ITSELF and not task.is_multi_label:
         # It will outgrow the fine-tuned model, and so needs labels that it has not learnt for a score of its own.
-        afresh = not task.val and stages.rest() >= _ENOUGH_TO_START_AFRESH
+        afresh = task.val_share and stages.rest() >= _ENOUGH_TO_START_AFRESH
         last |= start | {"val_share": task.val_share} if afresh else {"init": str(fine_tuned.path)}
         return stages.run_on_labels(classify, "self-trained", **last), routes
     last |= {"init": str(fine_tuned.path), "image_size": plan.distilled_size, "unlabeled_count": plan.taught_images}

@@ -9,6 +9,7 @@ from maekit.commands.auto.task import Task
 from maekit.common.settings import Settings
 from maekit.finetune.classify import classify
 from maekit.finetune.distill import distill
+from maekit.finetune.from_labels import FEW_LABELS
 from maekit.pretrain.mae import mae
 from maekit.pretrain.simmim import simmim
 from maekit.training.compilation import WORK_PER_MINUTE
@@ -19,10 +20,9 @@ from maekit.training.stage import Stage
 
 _PRETRAINING, _FINE_TUNING, _CNN, _CNN_SELF_TRAINING = 0.3, 0.1, 0.12, 0.18  # shares of the time
 _WORK_FOR_FULL_SIZE = 4e12  # images times parameters: about a minute of a GPU, or six hours of a small CPU
-_FEW_LABELS = 2000
 _FOR_FEW_LABELS = {"batch_size": 64, "crop.min_scale": 0.4}
 _MOSTLY_TAUGHT = {"alpha": 0.85, "unlabeled_share": 0.875, "optim.schedule": "linear", "optim.warmup_epochs": 0.05}
-_LATER_ON = {"optim.lr": 3e-3, "optim.warmup_epochs": 0.1, "label_smoothing": 0.1, "ema": 0.97}  # for self-training
+_SELF_TRAINING = {"optim.lr": 3e-3, "optim.warmup_epochs": 0.1, "label_smoothing": 0.1, "ema": 0.97}
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def train(stages: Stages, task: Task) -> tuple[RunFolder, list[Route]]:
     plan = make_plan(task, is_swin, work)
 
     pretraining = {"data": task.unlabeled or config.data, "minutes": stages.share(_PRETRAINING), **plan.pretraining}
-    encoder = stages.run(simmim if is_swin else mae, "pretrained", **pretraining)
+    encoder = stages.run(simmim if is_swin else mae, "pretrained", val=config.val, **pretraining)
     fine_tuned = run(classify, "fine-tuned", _FINE_TUNING, init=str(encoder.path), **plan.fine_tuning)
     cnn = run(classify, "cnn", _CNN, **plan.cnn)
 
@@ -57,7 +57,7 @@ def train(stages: Stages, task: Task) -> tuple[RunFolder, list[Route]]:
         if teachers == ITSELF:
             return run(classify, "self-trained", None, **student, **plan.self_training), routes
         start = {"init": str(cnn.path), "unlabeled": task.unlabeled}
-        cnn = run(classify, "cnn-self-trained", _CNN_SELF_TRAINING, **start, **plan.cnn, **_LATER_ON)
+        cnn = run(classify, "cnn-self-trained", _CNN_SELF_TRAINING, **start, **plan.cnn, **_SELF_TRAINING)
     teaching = teacher_flags(teachers, cnn, fine_tuned)
     return run(distill, "distilled", None, **teaching, **student, **plan.distillation), routes
 
@@ -65,7 +65,7 @@ def train(stages: Stages, task: Task) -> tuple[RunFolder, list[Route]]:
 def make_plan(task: Task, is_swin: bool, work: float) -> Plan:
     """A short run learns most with a model of about a million parameters, on images of at most 64 pixels."""
     side = typical_side(task.labelled) or THUMBNAIL_SIDE
-    few = _FOR_FEW_LABELS if task.labelled.count < _FEW_LABELS else {}
+    few = _FOR_FEW_LABELS if task.labelled.count < FEW_LABELS else {}
     if work >= _WORK_FOR_FULL_SIZE and side > THUMBNAIL_SIDE:
         return Plan(cnn={"config": "small_cnn", "image_size": 96, **few})
 
@@ -79,6 +79,6 @@ def make_plan(task: Task, is_swin: bool, work: float) -> Plan:
         cnn={"config": "small_cnn", **few},
         pretraining=pretraining | sizes,
         fine_tuning=fine_tuning,
-        self_training=fine_tuning | _LATER_ON | {"optim.lr": 1e-3},
+        self_training=fine_tuning | _SELF_TRAINING | {"optim.lr": 1e-3},
         distillation={"config": "tiny32", "image_size": size, **few, **_MOSTLY_TAUGHT},
     )

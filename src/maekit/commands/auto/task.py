@@ -1,9 +1,11 @@
 """The images that `auto` was given."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from maekit.commands.auto.config import AutoConfig
+from maekit.data.sources.holdout import held_out
 from maekit.data.sources.source import Source
 from maekit.data.sources.sources import Sources
 
@@ -34,8 +36,8 @@ class Task:
     def is_multi_label(self) -> bool:
         return any(source.label_counts.multi_label for source in (self.labelled, self.val) if source)
 
-    @property
+    @cached_property
     def val_share(self) -> float | None:
-        """For runs that are too long to cross-validate. Every stage holds out the same images."""
-        share = min(_LARGEST_SHARE, max(_LEAST_SHARE, _WANTED_HELD_OUT / self.labelled.count))
-        return None if self.val else round(share, 2)
+        """For runs that are too long to cross-validate. Every stage holds out the same images, if any can be spared."""
+        share = round(min(_LARGEST_SHARE, max(_LEAST_SHARE, _WANTED_HELD_OUT / self.labelled.count)), 2)
+        return share if not self.val and held_out(self.labelled, share).any() else None
