@@ -1,5 +1,7 @@
 """What counts as an image file, and how large one may be."""
 
+import os
+
 import xxhash
 
 from maekit.common.errors import UnreadableImage
@@ -35,3 +37,12 @@ def check_pixels(height: int, width: int, bytes_per_pixel: int = 3) -> None:
 def check_bytes(size: int) -> None:
     if size > MAX_BYTES:
         raise UnreadableImage(f"{size / 2**20:,.0f} MiB is past the limit of {MAX_BYTES // 2**20} MiB")
+
+
+def read_file(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            check_bytes(os.fstat(file.fileno()).st_size)
+            return file.readall()
+    except OSError as error:
+        raise UnreadableImage(error.strerror) from None

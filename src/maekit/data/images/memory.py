@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from maekit.common.errors import UnreadableImage
-from maekit.data.images.files import check_bytes
+from maekit.data.images.files import read_file
 from maekit.data.images.pillow import decode_image
 
 
@@ -25,12 +25,7 @@ def is_one_image(value: Any) -> bool:
 def image_bytes(image: Any) -> bytes:
     """Of a path, a file's bytes, a PIL image, or an array or tensor as (H, W), (H, W, C) or (C, H, W)."""
     if is_path(image):
-        try:
-            with open(os.path.expanduser(image), "rb") as file:
-                check_bytes(os.fstat(file.fileno()).st_size)
-                return file.read()
-        except OSError as error:
-            raise UnreadableImage(error.strerror) from None
+        return read_file(os.path.expanduser(image))
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if not is_one_image(image):

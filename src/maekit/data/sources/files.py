@@ -4,9 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from maekit.common.errors import UnreadableImage
 from maekit.common.files import digest
-from maekit.data.images.files import check_bytes
+from maekit.data.images.files import read_file
 from maekit.data.sources.source import Contents, Labels, Shard, Source, spot_check
 
 
@@ -24,12 +23,7 @@ class Files(Shard):
         return Contents(self.paths, self.labels, self._read, groups=self.groups, root=self.root)
 
     def _read(self, index: int) -> bytes:
-        try:
-            with open(os.path.join(self.root, self.paths[index]), "rb", buffering=0) as file:
-                check_bytes(os.fstat(file.fileno()).st_size)
-                return file.readall()
-        except OSError as error:
-            raise UnreadableImage(error.strerror) from None
+        return read_file(os.path.join(self.root, self.paths[index]))
 
 
 def files_source(name: str, files: Files, base: str = "") -> Source:
