@@ -15,6 +15,7 @@ from benchmarks import (
     predict,
     pretraining,
     step,
+    teacher_pass,
     time_to_accuracy,
 )
 
@@ -39,6 +40,8 @@ BENCHMARKS = {
     "classify": few_labels.classify,
     "classify_time": few_labels.classify_time,
     "auto": auto.main,
+    "teacher_speed": teacher_pass.speed,
+    "teacher_accuracy": teacher_pass.accuracy,
     "from_scratch": pretraining.from_scratch,
     "taught": pretraining.taught,
     "probe": few_labels.probe,

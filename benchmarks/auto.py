@@ -18,6 +18,7 @@ from benchmarks.real_sets import (
 )
 
 _LIGHTLY_MINUTES = 28  # of the peer's 30. Its fine-tune has the rest
+_PEER_STEPS = (50, 150, 450)
 _OURS, _TIMM, _LIGHTLY = "maekit auto", "timm, tuned", "lightly-train, then timm"
 
 
@@ -41,10 +42,10 @@ def main(
     rows, scores = [], {}
     for name in names:
         data = sets / name
-        peers = {_TIMM: Peer(data, model, sizes, out)}
+        peers = {_TIMM: Peer(data, model, sizes, out, _PEER_STEPS)}
         if lightly:
             encoder = lightly_encoder(lightly, model, teacher, data, _LIGHTLY_MINUTES, out)
-            peers[_LIGHTLY] = Peer(data, str(encoder), sizes, out)
+            peers[_LIGHTLY] = Peer(data, str(encoder), sizes, out, _PEER_STEPS)
         for draw in range(draws):
             folder = out / "auto" / f"{Path(model).name}-{minutes:g}-{name}-{draw}"
             images = {"data": data / f"labelled_{draw}", "unlabeled": data / "photos"}

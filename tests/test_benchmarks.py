@@ -21,17 +21,18 @@ from samples import colour_folders, encoded, new_model, noisy, write_files
 import maekit
 from benchmarks import (
     accuracy,
+    auto,
     backbones,
     cifar,
     cluster,
     commands,
     data,
+    few_labels,
     finetune,
     loader,
     peer_search,
     peer_training,
     race,
-    real_sets,
     small_cnn,
     step,
     timm_finetune,
@@ -50,7 +51,8 @@ TOY_SIZES = [
     (loader, {"_BATCH": 6, "_BATCHES_PER_ROUND": 1}),
     (peer_search, {"_WARM_UP_STEPS": 1, "_TIMED_STEPS": 1}),
     (peer_training, {"PRETRAINING_BATCH": 4, "FINETUNING_BATCH": 4}),
-    (real_sets, {"PEER_STEPS": (1,)}),
+    (few_labels, {"_PEER_STEPS": (1,)}),
+    (auto, {"_PEER_STEPS": (1,)}),
     (small_cnn, {"_STRENGTHS": (1.0,), "_RATES": (0.006,)}),
     (step, {"_SHAPES": {case: (size, (2, 1)) for case, (size, *_) in step._SHAPES.items()}}),
 ]
@@ -155,11 +157,8 @@ class InThisThread(Executor):
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_benchmark_runs(name, toy_arguments, capsys):
     taken = inspect.signature(BENCHMARKS[name]).parameters
-    toy_arguments |= (
-        {"size": 32, "sizes": (32,), "backbones": ("vit",), "minutes": 0.01, "teacher": toy_arguments["model"]}
-        if "sets" in taken
-        else {}
-    )
+    toy_arguments |= {"sizes": (32,), "teacher": toy_arguments["model"]} if "teacher" in taken else {}
+    toy_arguments |= {"size": 32, "backbones": ("vit",), "minutes": 0.01} if "sets" in taken else {}
     toy_arguments |= {"minutes": 0.05} if name == "taught" else {}
     BENCHMARKS[name](**{argument: value for argument, value in toy_arguments.items() if argument in taken})
     last_row = capsys.readouterr().out.splitlines()[-1]

@@ -95,7 +95,7 @@ def test_without_a_recipe_the_data_chooses_one(colours, tmp_path):
         ("mae", 28, {}, (32, 4)),
         ("mae", 64, {}, (64, 8)),
         ("mae", 100, {}, (96, 12)),
-        ("mae", 500, {}, (128, 16)),
+        ("mae", 500, {}, (128, None)),
         ("mae", 64, {"image_size": 16}, (16, 4)),
         ("mae", 64, {"patch_size": 2}, (32, 2)),
         ("mae", 200, {"patch_size": 14}, (126, 14)),

@@ -81,14 +81,14 @@ def test_students_of_every_kind_learn_from_a_swin_without_any_label(trained, col
 
 @pytest.mark.parametrize("loss", ["hard", "soft"])
 def test_cached_and_live_teachers_give_the_same_loss(trained, colours, tmp_path, loss, teacher_calls):
-    changes = {"teacher": trained("vit"), "unlabeled": colours, "augment": MIXED, "loss": loss, "steps": 8}
+    changes = {"teacher": trained("vit"), "unlabeled": colours, "augment": MIXED, "loss": loss, "steps": 7}
     cache = {"views": 1, "folder": tmp_path / "cache"}
     live = train("distill", colours, tmp_path / "live", **changes)
     filling = train("distill", colours, tmp_path / "filling", cache=cache, **changes)
-    assert len(teacher_calls) == 16
+    assert len(teacher_calls) == 14
     reusing = train("distill", colours, tmp_path / "reusing", cache=cache, **changes)
     train("distill", colours, tmp_path / "another student", cache=cache, **changes | SWIN | {"steps": 20})
-    assert len(teacher_calls) == 16
+    assert len(teacher_calls) == 14
     assert losses(live) == losses(filling) == losses(reusing)
 
 

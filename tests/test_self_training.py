@@ -61,7 +61,7 @@ def test_the_starting_classifiers_score_is_passed_on_only_while_they_agree(colou
     flags = {"init": first, "unlabeled": colour_folders(tmp_path / "photos", 60)}
     stage = last_stage(train("classify", colours, tmp_path / "second", optim={"lr": 1e-4}, **flags))
     assert (stage["scored_on"], stage["results"]["top1"]) == ("teacher", last_stage(first)["results"]["top1"])
-    ruined = train("classify", colours, tmp_path / "ruined", optim={"lr": 30.0}, **flags)
+    ruined = train("classify", colours, tmp_path / "ruined", optim={"name": "adamw", "lr": 30.0}, **flags)
     assert last_stage(ruined)["results"]["top1"] < 80
 
 

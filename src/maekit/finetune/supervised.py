@@ -81,9 +81,12 @@ class SupervisedMethod(Method):
 
     @property
     def model(self) -> Model:
+        return replace(super().model, trained_on=self.trained_on, held_out=held_out_record(self.scores))
+
+    @property
+    def trained_on(self) -> np.ndarray:
         own = [checksums(sampler.source) for sampler in self.samplers if sampler.class_ids]
-        trained_on = np.unique(np.concatenate([self.learnt_before, *own]))
-        return replace(super().model, trained_on=trained_on, held_out=held_out_record(self.scores))
+        return np.unique(np.concatenate([self.learnt_before, *own]))
 
     @property
     def learnt_before(self) -> np.ndarray:
@@ -190,13 +193,13 @@ class SupervisedMethod(Method):
         else:
             self.inherit_score()
         if self.config.score_test:
-            self.scores += score_test_split(self.inputs.sources, self.config.data, self.model.trained_on, self.measure)
+            self.scores += score_test_split(self.inputs.sources, self.config.data, self.trained_on, self.measure)
         if self.config.val_share and not self.scores and not self.inherited_results:
             say("No labelled image was left to score the model on. `maekit evaluate` scores it on others.")
 
     def held_out_score(self, folder: RunFolder) -> Score | None:
         scored_on = "selection" if self.val_chooses else "validation"
-        return score_unseen(self.val, scored_on, self.model.trained_on, self.measure) if self.val else None
+        return score_unseen(self.val, scored_on, self.trained_on, self.measure) if self.val else None
 
     def inherit_score(self) -> None:
         """Where nothing was held out, set `inherited_results` if an earlier model's score says enough."""

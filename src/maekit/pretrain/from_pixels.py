@@ -93,6 +93,7 @@ class FromPixels(MaskedPretraining):
             start_local(self.objective)
 
     def unused_settings(self) -> Unused:
+        yield from super().unused_settings()
         for name in () if self.config.teacher else ("teacher_size", "teacher_share"):
             yield name, "there is no --teacher"
         if self.decoder.kind == "self":

@@ -15,7 +15,7 @@ from maekit.common.errors import require
 from maekit.common.files import atomic
 from maekit.data.batch import Batch
 from maekit.data.sources.digits import DIGITS
-from maekit.data.sources.source import Source
+from maekit.data.sources.holdout import groups
 from maekit.models.spec import Model
 from maekit.objectives.masking import MaskedObjective
 from maekit.pretrain.quick_probe import QuickProbe
@@ -24,7 +24,7 @@ from maekit.report.page import Report
 from maekit.runtime.devices import Runtime
 from maekit.training.config import TrainConfig
 from maekit.training.inputs import Inputs
-from maekit.training.method import Method, Validation
+from maekit.training.method import Method, Unused, Validation
 from maekit.training.run_folder import RunFolder
 
 _RECONSTRUCTIONS = 8
@@ -56,9 +56,6 @@ class PretrainConfig(TrainConfig):
             return "continued"
         return "tiny32" if inputs.are_thumbnails(source) else self.recipe_for_photos(source.count)
 
-    def first_source(self, inputs: Inputs) -> Source | None:
-        return None if self.data is None else inputs.sources.unlabelled(self.data)
-
     @abstractmethod
     def recipe_for_photos(self, count: int) -> str: ...
 
@@ -76,7 +73,9 @@ class MaskedPretraining(Method):
         self.samplers = [self.sampler(inputs.sources.unlabelled(data), repeats=config.augment.repeats)]
         self.val = inputs.sources.validation(data, config.val)
         self._probe = self.val and QuickProbe.of(self.val)
-        self.reads_val_labels = bool(self._probe)
+        if problem := self.val and self.val.label_problem:
+            say(f"There is no probe of the validation images, as their labels cannot be read. {problem}")
+        self.reads_val_labels = bool(self._probe or problem)
 
     @property
     def model(self) -> Model:
@@ -121,6 +120,11 @@ class MaskedPretraining(Method):
     def with_targets(self, batch: Batch) -> Batch:
         """A validation batch, with any targets that the objective cannot take from the pixels."""
         return batch
+
+    def unused_settings(self) -> Unused:
+        yield "source.class_names", "pretraining names no classes"
+        if not (self._probe and groups(self._probe.source)):
+            yield "source.group_field", "no labelled validation image has a group"
 
     def _probe_top1(self, probe: QuickProbe, network: nn.Module) -> float:
         return self.runtime.on_first(partial(probe.top1, self.predictor(network)))

@@ -115,6 +115,6 @@ class TrainConfig(DeviceConfig, ABC):
     def default_recipe(self, inputs: Inputs) -> str:
         """The name of the recipe to use when there is no --config."""
 
-    @abstractmethod
     def first_source(self, inputs: Inputs) -> Source | None:
         """The images that the default recipe is fitted to."""
+        return None if self.data is None else inputs.sources.unlabelled(self.data)

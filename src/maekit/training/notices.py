@@ -8,6 +8,7 @@ from maekit.data.sources.options import FOLDERS
 from maekit.objectives.drop_path import SkippingBlock
 from maekit.training.gpu import GpuConfig
 from maekit.training.method import Unused
+from maekit.training.optim.optimiser import later_convolutions
 from maekit.training.trainer import Trainer
 
 
@@ -37,9 +38,10 @@ def _of_optimiser(trainer: Trainer) -> Unused:
         yield "optim.base_lr", "--optim.lr sets the learning rate"
     if "Muon" not in algorithms:
         yield "optim.muon_momentum", "Muon is not used"
-        yield "optim.muon_convolutions", "Muon is not used"
         if optim.name == "muon":
             yield "optim.name", "Muon is for the matrices of transformer blocks, and none are trained, so AdamW is used"
+    if "Muon" not in algorithms or not later_convolutions(trainer.method.objective):
+        yield "optim.muon_convolutions", "it is for a CNN that Muon trains"
     if "AdamW" not in algorithms:
         yield "optim.betas", "AdamW is not used"
     if optim.schedule == "step":
@@ -77,11 +79,13 @@ def _of_data(trainer: Trainer) -> Unused:
         yield "validate_every", "there are no validation images"
     if all(len(source.shards) == 1 for source in trained_on):
         yield "source.open_shards", "the data is not in several shards"
-    if not any(source and source.has_fields for source in [*trained_on, method.val]):
+    has_fields = any(source and source.has_fields for source in [*trained_on, method.val])
+    if not has_fields:
         for name in ("image_field", "label_field", "label_separator"):
             yield f"source.{name}", "it is for tables, Hub data sets and other tools' tars"
     table = trainer.config.source.labels
-    if table != FOLDERS and not any(file.name == Path(table or "").name for file in method.inputs.sources.files):
+    was_read = any(file.name == Path(table or "").name for file in method.inputs.sources.files)
+    if table != FOLDERS and not (was_read and has_fields):
         yield "source.labels", "it is for folders of images, and must name some of them"
     reads_labels = any(sampler.class_ids for sampler in method.samplers) or (
         method.val and (method.objective.spec.classes or method.reads_val_labels)

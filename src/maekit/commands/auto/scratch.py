@@ -56,8 +56,9 @@ def train(stages: Stages, task: Task) -> tuple[RunFolder, list[Route]]:
     if task.pool and not task.is_multi_label:
         if teachers == ITSELF:
             return run(classify, "self-trained", None, **student, **plan.self_training), routes
-        start = {"init": str(cnn.path), "unlabeled": task.unlabeled}
-        cnn = run(classify, "cnn-self-trained", _CNN_SELF_TRAINING, **start, **plan.cnn, **_SELF_TRAINING)
+        if task.val or task.val_share:  # else only the CNN as it is has a score to pass on
+            start = {"init": str(cnn.path), "unlabeled": task.unlabeled}
+            cnn = run(classify, "cnn-self-trained", _CNN_SELF_TRAINING, **start, **plan.cnn, **_SELF_TRAINING)
     teaching = teacher_flags(teachers, cnn, fine_tuned)
     return run(distill, "distilled", None, **teaching, **student, **plan.distillation), routes
 

@@ -70,11 +70,15 @@ def _algorithms(objective: Objective, config: OptimConfig, runtime: Runtime) -> 
     return [adamw, Muon(for_muon, dtype, config.muon_momentum, runtime.rank, runtime.world_size)]
 
 
+def later_convolutions(objective: Objective) -> list[Tensor]:
+    """The weights of all but the first, which reads pixels, and the depthwise ones."""
+    return [each.weight for each in objective.network.modules() if isinstance(each, nn.Conv2d) and each.groups == 1][1:]
+
+
 def _matrices(objective: Objective, config: OptimConfig) -> list[Tensor]:
-    layers = dict(objective.named_modules())
-    in_blocks = [layer.weight for name, layer in layers.items() if isinstance(layer, nn.Linear) and "blocks." in name]
-    convolutions = [layer.weight for layer in layers.values() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
-    return in_blocks + (convolutions[1:] if config.muon_convolutions else [])
+    layers = objective.named_modules()
+    in_blocks = [layer.weight for name, layer in layers if isinstance(layer, nn.Linear) and "blocks." in name]
+    return in_blocks + (later_convolutions(objective) if config.muon_convolutions else [])
 
 
 def _parameter_groups(objective: Objective, config: OptimConfig) -> Groups:
