@@ -18,7 +18,6 @@ from benchmarks.real_sets import (
 )
 
 _LIGHTLY_MINUTES = 28  # of the peer's 30. Its fine-tune has the rest
-_PEER_STEPS = (50, 150, 450)
 _OURS, _TIMM, _LIGHTLY = "maekit auto", "timm, tuned", "lightly-train, then timm"
 
 
@@ -42,10 +41,10 @@ def main(
     rows, scores = [], {}
     for name in names:
         data = sets / name
-        peers = {_TIMM: Peer(data, model, sizes, out, _PEER_STEPS)}
+        peers = {_TIMM: Peer(data, model, sizes, out)}
         if lightly:
             encoder = lightly_encoder(lightly, model, teacher, data, _LIGHTLY_MINUTES, out)
-            peers[_LIGHTLY] = Peer(data, str(encoder), sizes, out, _PEER_STEPS)
+            peers[_LIGHTLY] = Peer(data, str(encoder), sizes, out)
         for draw in range(draws):
             folder = out / "auto" / f"{Path(model).name}-{minutes:g}-{name}-{draw}"
             images = {"data": data / f"labelled_{draw}", "unlabeled": data / "photos"}

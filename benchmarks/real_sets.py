@@ -21,7 +21,7 @@ from maekit.common.console import show_table
 SETS = ("clothing", "solar", "scenes", "signs")
 VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 DINOV2 = "timm/vit_small_patch14_dinov2.lvd142m"
-PEER_RATES = (1e-4, 3e-4)
+PEER_RATES, PEER_STEPS = (1e-4, 3e-4), (50, 150)
 
 
 class Attempt(NamedTuple):
@@ -41,13 +41,12 @@ class Peer:
     weights: str
     sizes: tuple[int, ...]
     results: Path
-    lengths: tuple[int, ...]
 
     def settings(self) -> Attempt:
         def tuning_top1(attempt: Attempt) -> float:
             return self.top1(0, attempt, "tuning")
 
-        best = max((Attempt(self.sizes[0], lr, steps) for steps in self.lengths for lr in PEER_RATES), key=tuning_top1)
+        best = max((Attempt(self.sizes[0], lr, steps) for steps in PEER_STEPS for lr in PEER_RATES), key=tuning_top1)
         return max((best._replace(size=size) for size in self.sizes), key=tuning_top1)
 
     def test_top1(self, draw: int) -> float:
