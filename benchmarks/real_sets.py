@@ -9,6 +9,7 @@ import os
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -32,10 +33,7 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True)
 class Peer:
-    """timm's fine-tune, with the settings that do best on a set's `tuning/` for its first draw.
-
-    Rate and length are searched at the first size. The winner is then tried at the other sizes.
-    """
+    """timm's fine-tune, with the settings that do best on a set's `tuning/` for its first draw."""
 
     data: Path
     weights: str
@@ -43,11 +41,8 @@ class Peer:
     results: Path
 
     def settings(self) -> Attempt:
-        def tuning_top1(attempt: Attempt) -> float:
-            return self.top1(0, attempt, "tuning")
-
-        best = max((Attempt(self.sizes[0], lr, steps) for steps in PEER_STEPS for lr in PEER_RATES), key=tuning_top1)
-        return max((best._replace(size=size) for size in self.sizes), key=tuning_top1)
+        attempts = map(Attempt._make, product(self.sizes, PEER_RATES, PEER_STEPS))
+        return max(attempts, key=lambda attempt: self.top1(0, attempt, "tuning"))
 
     def test_top1(self, draw: int) -> float:
         return self.top1(draw, self.settings(), "test")

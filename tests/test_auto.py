@@ -49,7 +49,9 @@ def test_each_route_ends_in_a_model_that_its_printed_commands_made(
     taking(route, monkeypatch)
     run = maekit.auto(**flags, out=tmp_path / "my run")
     commands = [shlex.split(line[2:]) for line in capsys.readouterr().err.splitlines() if line.startswith("$ ")]
-    assert len(commands) == 3 and ("--second_teacher" in commands[-1]) == (route == "both together")
+    assert len(commands) == (4 if last == "distilled" else 3) and ("--second_teacher" in commands[-1]) == (
+        route == "both together"
+    )
     for _, stage, *words in commands:
         getattr(maekit, stage).main(words)
         assert "has already finished" in capsys.readouterr().err
@@ -114,7 +116,8 @@ def test_with_time_a_self_trained_student_is_scored_on_labels_of_its_own(flags, 
     assert (last_stage(run)["scored_on"], last_stage(run)["results"]["count"]) == ("validation", 9)
 
 
-def test_it_resumes_with_the_same_plan_and_refuses_another(flags, tmp_path, capsys):
+def test_it_resumes_with_the_same_plan_and_refuses_another(flags, tmp_path, monkeypatch, capsys):
+    taking("frozen teacher", monkeypatch)
     run = maekit.auto(**flags, out=tmp_path)
     plan = json.loads((tmp_path / "run.json").read_text())["plan"]
     shutil.rmtree(run.model)
@@ -122,7 +125,7 @@ def test_it_resumes_with_the_same_plan_and_refuses_another(flags, tmp_path, caps
         maekit.auto(**flags | {"minutes": 0.2}, out=tmp_path)
     capsys.readouterr()
     maekit.auto(**flags, out=tmp_path)
-    assert capsys.readouterr().err.count("has already finished") == 3
+    assert capsys.readouterr().err.count("has already finished") == 4
     assert json.loads((tmp_path / "run.json").read_text())["plan"]["sizes"] == plan["sizes"]
 
 

@@ -41,8 +41,6 @@ class DistillConfig(SupervisedConfig):
     """Another classifier. The student learns the mean of the two's logits."""
     teacher_once: bool = False
     """Run the teacher once on each image, and use its scores for every view. It suits short runs."""
-    unlabeled_count: int | None = None
-    """Use only this many of the unlabelled images, to shorten the teacher's one pass."""
     distill_token: bool = True
     """Give a plain ViT DeiT's second token and head for the teacher's loss. Without it, one head learns both losses."""
     loss: TeacherLoss = "hard"
@@ -55,7 +53,7 @@ class DistillConfig(SupervisedConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "temperature", "unlabeled_count")
+        require_positive(self, "temperature")
         require(not (self.teacher_once and self.cache.views), "--cache.views needs --teacher_once false.")
         require(0 <= self.alpha <= 1, "--alpha must be from 0 to 1.")
 
@@ -89,9 +87,6 @@ class Distill(SupervisedMethod):
         self.earlier_models += models
         teacher = models[0]
         labelled, unlabelled = self._open_sources()
-        self.was_cut = bool(unlabelled and config.unlabeled_count and unlabelled.count > config.unlabeled_count)
-        if unlabelled and config.unlabeled_count:
-            unlabelled = unlabelled.sample(config.unlabeled_count)
         require(
             all(model.spec.multi_label == teacher.spec.multi_label for model in models),
             "One teacher gives several labels per image, and the other one.",
@@ -182,8 +177,6 @@ class Distill(SupervisedMethod):
         config, spec = self.config, self.objective.spec
         if not self.could_have_token:
             yield "distill_token", "it is for a plain ViT"
-        if not self.was_cut:
-            yield "unlabeled_count", "there are not more unlabelled images than that"
         if not self.objective.labelled_share:
             for name in ("val_share", "label_smoothing", "balance"):
                 yield name, "no image that is trained on has a label"
@@ -223,10 +216,10 @@ class Distill(SupervisedMethod):
     def _open_sources(self) -> tuple[Source | None, Source | None]:
         """Labelled and unlabelled images. It also sets `val`."""
         config, sources = self.config, self.inputs.sources
-        unlabelled = None if config.unlabeled is None else sources.open(config.unlabeled, UNLABELLED)
+        unlabelled = None if config.unlabeled is None else self.open_unlabelled(config.unlabeled)
         first = config.first_source(self.inputs)
         if unlabelled is None and not first.label_counts.labelled and not first.label_problem:
-            unlabelled = first
+            unlabelled = self.open_unlabelled(str(config.data))
         elif config.data is not None:
             return self.open_labelled(config.data), unlabelled
         val = sources.validation(None, config.val)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 from torch import nn
 
 from maekit.common.settings import flat_fields
@@ -10,6 +11,7 @@ from maekit.finetune.from_labels import FromLabels
 from maekit.inference.features import labelled_features, share_features
 from maekit.inference.measure import measure_from_features
 from maekit.inference.metrics import Metrics
+from maekit.inference.predictor import Predictor
 from maekit.inference.probes import Probe, fit_probe, probe_folds
 from maekit.inference.scores import Scores
 from maekit.training.method import Unused
@@ -28,16 +30,20 @@ class FromFeatures(FromLabels):
         offset = self.label_loss(spec, self.train).offset  # for --balance
 
         def fit() -> Probe:
-            features = labelled_features(predictor, self.train, spec)
-            probe = fit_probe(features, probe_folds(self.train, self.learnt_before), spec.multi_label)
+            probe = self.fit_probe(predictor, probe_folds(self.train, self.learnt_before))
             return replace(probe, head=probe.head.on_host(), held_out=probe.held_out and probe.held_out.to("cpu"))
 
-        share_features(predictor, self.train)
+        for sampler in self.samplers:
+            share_features(predictor, sampler.source)
         probe = self.runtime.on_first(fit)
         replace(probe.head, bias=probe.head.bias - offset).put_into(self.objective.network)
         self._held_out = probe.held_out and replace(probe.held_out, logits=probe.held_out.logits - offset)
         self.folds = self.folds if self._held_out else []
         super().finish(folder)
+
+    def fit_probe(self, predictor: Predictor, folds: np.ndarray) -> Probe:
+        spec = self.objective.spec
+        return fit_probe(labelled_features(predictor, self.train, spec), folds, spec.multi_label)
 
     def cross_validated(self, folder: RunFolder) -> Scores:
         assert self._held_out is not None

@@ -23,6 +23,7 @@ from maekit.training.method import Unused
 from maekit.training.run_folder import RunFolder
 
 FEW_LABELS = 2000  # with more, a tenth can be spared, and is enough for a score
+ONE_LABEL_ONLY = "--unlabeled needs one label per image. `maekit distill` takes several."
 _MANY_IMAGES, _MOST_PROBED = 10_000, 100_000
 
 
@@ -40,7 +41,6 @@ class ClassifyConfig(SupervisedConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.folds is None or self.folds >= 2, "--folds must be at least 2, or null to hold images out.")
-        require(not (self.freeze_backbone and self.unlabeled), "--unlabeled cannot be used with --freeze_backbone.")
 
     @property
     def takes_no_steps(self) -> bool:

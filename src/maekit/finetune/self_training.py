@@ -8,7 +8,7 @@ from maekit.common.errors import require
 from maekit.common.lru import LruCache
 from maekit.data.batch import Batch
 from maekit.data.loading.sampler import Sampler
-from maekit.finetune.from_labels import ClassifyConfig, FromLabels
+from maekit.finetune.from_labels import ONE_LABEL_ONLY, ClassifyConfig, FromLabels
 from maekit.models.spec import Model
 from maekit.objectives.classification import LabelLoss
 from maekit.objectives.pseudo_labels import PseudoLabelled
@@ -26,19 +26,20 @@ class SelfTraining(FromLabels):
     objective: PseudoLabelled
 
     def __init__(self, config: ClassifyConfig, inputs: Inputs, runtime: Runtime) -> None:
+        require(not config.freeze_backbone, "With --freeze_backbone, --unlabeled needs --epochs 0.")
         super().__init__(config, inputs, runtime)
         self.ema = config.ema or _USUAL_EMA
         self.closing_images += 2 * self.inheritance.aside.count if self.inheritance else 0
         self._guessers = LruCache(self.predictor, 1)
 
     def new_samplers(self) -> list[Sampler]:
-        pool = self.inputs.sources.unlabelled(str(self.config.unlabeled))
+        pool = self.open_unlabelled(str(self.config.unlabeled))
         if self.init and not self.folds:
             pool = self.less_those_set_aside(pool, [self.init], list(self.train.label_counts.classes))
         return self.mixed_samplers(self.train, pool)
 
     def new_objective(self, model: Model, label_loss: LabelLoss) -> PseudoLabelled:
-        require(not model.spec.multi_label, "--unlabeled needs one label per image. `maekit distill` takes several.")
+        require(not model.spec.multi_label, ONE_LABEL_ONLY)
         return self.with_norms_frozen(PseudoLabelled(model, label_loss))
 
     def prepare(self, batch: Batch, state: TrainState) -> Batch:

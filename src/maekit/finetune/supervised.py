@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from maekit.common.console import say
-from maekit.common.errors import require
+from maekit.common.errors import require, require_positive
 from maekit.common.settings import EXECUTION, LOCATION, MAIN, Given
 from maekit.data.augment.augmenter import AugmentConfig
 from maekit.data.loading.sampler import Sampler
@@ -44,6 +44,8 @@ class SupervisedConfig(TrainConfig):
     """More images to learn from, which a teacher labels, or in `classify` the model itself."""
     unlabeled_share: float = 0.75
     """The share of each batch that comes from --unlabeled."""
+    unlabeled_count: int | None = None
+    """Use only this many of the unlabelled images, to shorten a frozen model's one pass."""
     val_share: float = 0.1
     """The share of each class to hold out when there is no other validation data. 0 trains on everything."""
     score_test: bool = field(default=True, metadata=EXECUTION)
@@ -62,6 +64,7 @@ class SupervisedConfig(TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_positive(self, "unlabeled_count")
         require(0 < self.unlabeled_share < 1, "--unlabeled_share must be between 0 and 1.")
         require(0 <= self.val_share < 1, "--val_share must be at least 0 and below 1.")
         require(0 <= self.label_smoothing < 1, "--label_smoothing must be at least 0 and below 1.")
@@ -76,6 +79,7 @@ class SupervisedMethod(Method):
         super().__init__(config, inputs, runtime)
         self.augment = config.augment
         self.scores: list[Score] = []
+        self.was_cut = False  # by --unlabeled_count
         self.inheritance: Inheritance | None = None
         self.inherited_results: dict[str, float] = {}  # where every label had been learnt before this run
 
@@ -104,6 +108,11 @@ class SupervisedMethod(Method):
             train, self.val = sources.hold_out(train, config.val_share)
         return train
 
+    def open_unlabelled(self, text: str) -> Source:
+        pool, count = self.inputs.sources.unlabelled(text), self.config.unlabeled_count
+        self.was_cut = count is not None and pool.count > count
+        return pool.sample(count or pool.count)
+
     def mixed_samplers(self, labelled: Source | None, unlabelled: Source | None) -> list[Sampler]:
         """Each batch holds labelled rows, then unlabelled ones."""
         config = self.config
@@ -123,16 +132,16 @@ class SupervisedMethod(Method):
     def less_those_set_aside(self, pool: Source, teachers: Sequence[Model], classes: Sequence[str]) -> Source:
         """The unlabelled images to train on. It also sets `inheritance`, where no labels are held out."""
         if self.val:
-            return self._less_validation(pool, self.val)
+            return self.less_copies(pool, self.val)
         if self.config.val_share:
             self.inheritance = Inheritance.of(teachers, classes, pool)
         return self.inheritance.rest if self.inheritance else pool
 
-    def _less_validation(self, pool: Source, val: Source) -> Source:
-        """A student that was taught a validation image would repeat its teacher there, and so score too well."""
+    def less_copies(self, pool: Source, scored: Source) -> Source:
+        """A student that was taught an image that scores it would repeat its teacher there, and so score too well."""
         if pool.count > _MOST_MEMORISED or pool.shards[0].cache_share or self.inputs.sources.as_version_1:
             return pool
-        shared = np.isin(checksums(pool), checksums(val))
+        shared = np.isin(checksums(pool), checksums(scored))
         return pool.select(~shared) if shared.any() and not shared.all() else pool
 
     def plans_cross_validation(self, train: Source) -> bool:
@@ -237,6 +246,8 @@ class SupervisedMethod(Method):
         config = self.config
         if not self.objective.frozen_norms:
             yield "freeze_norms", "it is for batch norms that come from --init, and are not frozen already"
+        if not self.was_cut:
+            yield "unlabeled_count", "there are not more unlabelled images than that"
         if len(self.samplers) == 1:
             yield "unlabeled_share", "it needs both labelled --data and --unlabeled"
         if not config.augment.operations:

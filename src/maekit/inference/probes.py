@@ -36,7 +36,7 @@ def probe_folds(source: Source, learnt_before: np.ndarray) -> np.ndarray:
 
 def fit_probe(features: Features, folds: np.ndarray, multi_label: bool, l2: float | None = None) -> Probe:
     """`folds` has each image's fold, or -1 for one that is never held out."""
-    splits = list(_splits(features, folds))
+    splits = list(fold_splits(features, folds))
     fits = [LogisticRegression(known, multi_label) for known, _ in splits]
     tried: dict[float, list[Scores]] = {}
     penalties = [l2] if l2 else track(_PENALTIES, "cross-validation", len(_PENALTIES))
@@ -56,7 +56,7 @@ def fit_probe(features: Features, folds: np.ndarray, multi_label: bool, l2: floa
     return Probe(head, l2, held_out)
 
 
-def _splits(features: Features, folds: np.ndarray) -> Iterator[tuple[Features, Features]]:
+def fold_splits(features: Features, folds: np.ndarray) -> Iterator[tuple[Features, Features]]:
     """Images to fit and to score, for as many folds as give enough to judge by."""
     room = max(1, _MOST_LOGITS // features.class_count)
     scored = 0

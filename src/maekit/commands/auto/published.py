@@ -83,15 +83,19 @@ def train(stages: Stages, task: Task, student: Model, teacher: Model) -> tuple[R
     frozen = stages.run_on_labels(classify, "frozen", **probe, score_test=False)
 
     teachers, routes = choose_route("frozen teacher", frozen, fine_tuned, favouring_self_training)
-    last = {"unlabeled": task.unlabeled, "minutes": stages.rest()}
     if teachers == ITSELF and not task.is_multi_label:
         # It will outgrow the fine-tuned model, and so needs labels that it has not learnt for a score of its own.
         afresh = task.val_share and stages.rest() >= _ENOUGH_TO_START_AFRESH
-        last |= start | {"val_share": task.val_share} if afresh else {"init": str(fine_tuned.path)}
-        return stages.run_on_labels(classify, "self-trained", **last), routes
-    last |= {"init": str(fine_tuned.path), "image_size": plan.distilled_size, "unlabeled_count": plan.taught_images}
-    last |= {"config": published_recipe(student.spec), **teacher_flags(teachers, frozen, fine_tuned)}
-    return stages.run_on_labels(distill, "distilled", **last), routes
+        start = start | {"val_share": task.val_share} if afresh else {"init": str(fine_tuned.path)}
+        last = stages.run_on_labels(classify, "self-trained", **start, unlabeled=task.unlabeled, minutes=stages.rest())
+        return last, routes
+
+    pool = {"unlabeled": task.unlabeled, "unlabeled_count": plan.taught_images}
+    if not task.is_multi_label:
+        frozen = stages.run_on_labels(classify, "frozen-self-trained", **probe, **pool, score_test=False)
+    start = {"config": published_recipe(student.spec), "init": str(fine_tuned.path), "image_size": plan.distilled_size}
+    teaching = teacher_flags(teachers, frozen, fine_tuned)
+    return stages.run_on_labels(distill, "distilled", **start, **teaching, **pool, minutes=stages.rest()), routes
 
 
 def make_plan(
