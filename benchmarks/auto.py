@@ -26,7 +26,7 @@ def main(
     out: Path,
     model: str = VIT_TINY,
     teacher: str = DINOV2,
-    sizes: tuple[int, ...] = (128, 224),
+    size: int = 224,
     names: tuple[str, ...] = SETS,
     draws: int = 3,
     minutes: float = 10,
@@ -35,16 +35,16 @@ def main(
     """Whole commands from an empty cache. Finished runs in `out` are reused.
 
     Args:
-        sizes: The image sizes that the peer tries.
+        size: Of the peer's images. `auto` chooses its own.
         lightly: The Python of an environment that has lightly-train. One run on each set serves every draw.
     """
     rows, scores = [], {}
     for name in names:
         data = sets / name
-        peers = {_TIMM: Peer(data, model, sizes, out)}
+        peers = {_TIMM: Peer(data, model, size, out)}
         if lightly:
             encoder = lightly_encoder(lightly, model, teacher, data, _LIGHTLY_MINUTES, out)
-            peers[_LIGHTLY] = Peer(data, str(encoder), sizes, out)
+            peers[_LIGHTLY] = Peer(data, str(encoder), size, out)
         for draw in range(draws):
             folder = out / "auto" / f"{Path(model).name}-{minutes:g}-{name}-{draw}"
             images = {"data": data / f"labelled_{draw}", "unlabeled": data / "photos"}

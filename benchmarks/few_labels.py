@@ -36,7 +36,7 @@ def classify(
     """Accuracy and stated scores of `classify --init` with its defaults, beside a timm fine-tune tuned for each set."""
     rows = []
     for name in names:
-        peer = Peer(sets / name, model, (size,), out)
+        peer = Peer(sets / name, model, size, out)
         for draw in range(draws):
             folder = out / "classify" / f"{Path(model).name}-{size}-{name}-{draw}"
             run = maekit.classify(init=model, data=sets / name / f"labelled_{draw}", image_size=size, out=folder)
@@ -51,7 +51,7 @@ def classify_time(sets: Path, out: Path, model: str = VIT_TINY, size: int = 128,
         with tempfile.TemporaryDirectory() as scratch:
             flags = {"init": model, "data": sets / name / "labelled_0", "image_size": size, "out": f"{scratch}/run"}
             ours = command_seconds("-m", "maekit", "classify", *as_flags(flags), env=empty_cache(scratch))
-            rows.append((name, ours, Peer(sets / name, model, (size,), out).seconds(Path(scratch))))
+            rows.append((name, ours, Peer(sets / name, model, size, out).seconds(Path(scratch))))
     show_with_means(["seconds", "classify", "timm"], rows)
 
 

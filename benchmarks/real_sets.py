@@ -8,8 +8,8 @@ import json
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from maekit.common.console import show_table
 SETS = ("clothing", "solar", "scenes", "signs")
 VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 DINOV2 = "timm/vit_small_patch14_dinov2.lvd142m"
-PEER_RATES, PEER_STEPS = (1e-4, 3e-4), (50, 150)
+PEER_RATES, PEER_STEPS = (3e-5, 1e-4, 3e-4), (50, 150)
 
 
 class Attempt(NamedTuple):
@@ -33,16 +33,19 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True)
 class Peer:
-    """timm's fine-tune, with the settings that do best on a set's `tuning/` for its first draw."""
+    """timm's fine-tune, with the rate, and then the length, that do best on a set's `tuning/` for its first draw."""
 
     data: Path
     weights: str
-    sizes: tuple[int, ...]
+    size: int
     results: Path
 
     def settings(self) -> Attempt:
-        attempts = map(Attempt._make, product(self.sizes, PEER_RATES, PEER_STEPS))
-        return max(attempts, key=lambda attempt: self.top1(0, attempt, "tuning"))
+        def best_of(attempts: Iterable[Attempt]) -> Attempt:
+            return max(attempts, key=lambda attempt: self.top1(0, attempt, "tuning"))
+
+        best = best_of(Attempt(self.size, lr, PEER_STEPS[0]) for lr in PEER_RATES)
+        return best_of(best._replace(steps=steps) for steps in PEER_STEPS)
 
     def test_top1(self, draw: int) -> float:
         return self.top1(draw, self.settings(), "test")

@@ -31,6 +31,8 @@ def finetune(weights: str, size: int, data: Path, lr: float, steps: int, out: Pa
     model, view = _model(weights, size, len(images.reader.class_to_idx))
     images.transform = create_transform(**view, is_training=True, scale=(0.5, 1), color_jitter=None)
     head = set(model.get_classifier().parameters())
+    for parameter in head:  # as timm's --head-init-scale 0. A random head's gradients spoil the features
+        torch.nn.init.zeros_(parameter)
     body = [parameter for parameter in model.parameters() if parameter not in head]
     groups = [{"params": body}, {"params": [p for p in model.parameters() if p in head], "lr": _HEAD_SCALE * lr}]
     optimiser = torch.optim.AdamW(groups, lr, weight_decay=0.05, fused=True)
