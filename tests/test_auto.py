@@ -190,11 +190,12 @@ def test_a_slower_machine_gets_smaller_images_and_fewer_taught_ones(monkeypatch)
         return published.make_plan(model, model, 600, published.Counts(100, 0, 50_000), side, Runtime(DeviceConfig()))
 
     assert plan(1000) == published.Plan(224, 224, 224, 209_900, None)
-    assert [(each.student_size, each.distilled_size) for each in (plan(70), plan(70, 150), plan(70, 64))] == [
+    assert [(each.student_size, each.distilled_size) for each in (plan(60), plan(60, 150), plan(60, 64))] == [
         (128, 224),
         (128, 160),
         (128, 128),
     ]
+    assert plan(130).student_size == 224  # as fine-tuning on so few labels fits
     slow = plan(5)
     assert (slow.teacher_size, slow.student_size, slow.fine_tuning_minutes) == (
         160,

@@ -5,4 +5,4 @@ freeze_norms: true
 epochs: 10
 folds: 4
 batch_size: 16
-optim: {lr: 1.0e-4, head_scale: 10, warmup_epochs: 1, clip: 1.0}
+optim: {lr: 5.0e-5, head_scale: 20, warmup_epochs: 1, clip: 1.0}

@@ -9,4 +9,4 @@ crop: {min_scale: 0.5}
 freeze_norms: true
 epochs: 8
 batch_size: 32
-optim: {lr: 2.0e-4, head_scale: 5, warmup_epochs: 0.5, clip: 1.0}
+optim: {lr: 1.0e-4, head_scale: 10, warmup_epochs: 0.5, clip: 1.0}

@@ -1,3 +1,3 @@
-# `published` for a DINOv2 student, at a fifth of the rate.
+# `published` for a DINOv2 student, at a lower rate.
 config: published
 optim: {lr: 4.0e-5, head_scale: 25}

@@ -3,7 +3,6 @@
 import math
 import timeit
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Literal
 
@@ -132,7 +131,7 @@ class Predictor:
     def _features(self, images: Tensor, all_tokens: bool = False) -> Tensor:
         with (
             torch.no_grad(),
-            self.runtime.autocast() if self.precision != "fp32" else nullcontext(),
+            self.runtime.autocast(self.precision),
             explained_failures("Lower --batch_size, or in training --device_batch_size."),
         ):
             features = self.network.forward_features(images) if all_tokens else head_inputs(self.network, images)

@@ -57,8 +57,16 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.exit_stack.close()
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, _DTYPES[self.precision])
+    def autocast(self, precision: str | None = None) -> AbstractContextManager[Any]:
+        precision = precision or self.precision
+        return nullcontext() if precision == "fp32" else torch.autocast(self.device.type, _DTYPES[precision])
+
+    def training_precision(self, model: nn.Module) -> str:
+        """On a CPU, depthwise convolutions learn about half as fast in bf16."""
+        has_depthwise = any(
+            isinstance(each, nn.Conv2d) and each.groups == each.in_channels > 1 for each in model.modules()
+        )
+        return "fp32" if has_depthwise and self.precision_is_auto and not self.on_gpu else self.precision
 
     def choose_kernels(self, model: nn.Module, *, training: bool) -> None:
         """On a CPU, the fused attention's backward pass is slower than plain matrix products."""

@@ -72,7 +72,8 @@ def _saved_bytes(objective: nn.Module, batch: Batch, runtime: Runtime) -> int:
     def count(tensor: Tensor) -> None:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()  # held, so no address is used twice
 
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)), runtime.autocast():
+    hooks = torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0))
+    with hooks, runtime.autocast(runtime.training_precision(objective)):
         objective(batch)
     return sum(storage.nbytes() for storage in storages.values())
 
@@ -81,7 +82,7 @@ def _largest_output(objective: nn.Module, batch: Batch, runtime: Runtime) -> int
     """Frozen and recomputed layers keep nothing, but still need room to work in. So does augmentation."""
     sizes = [batch.images.nbytes]
     hook = register_module_forward_hook(lambda layer, inputs, output: sizes.append(getattr(output, "nbytes", 0)))
-    with hook, torch.no_grad(), runtime.autocast():
+    with hook, torch.no_grad(), runtime.autocast(runtime.training_precision(objective)):
         objective(batch)
     return max(sizes)
 

@@ -24,6 +24,7 @@ from maekit.training.optim.schedule import Schedule
 @dataclass(frozen=True)
 class Placement:
     microbatches: list[slice]  # this process's rows of the global batch
+    precision: str
     compiled: bool
     cuda_graphs: bool
     copy_stream: torch.cuda.Stream | None
@@ -81,7 +82,7 @@ def place_on_device(method: Method, schedule: Schedule) -> Placement:
     # A replay would overwrite the gradients that earlier microbatches left.
     require(not graphs or (compiled and len(microbatches) == 1), "--gpu.graphs needs --compile, and no accumulation.")
     stream = torch.cuda.Stream(runtime.device) if runtime.on_gpu and config.gpu.copy_stream else None
-    return Placement(microbatches, compiled, graphs, stream)
+    return Placement(microbatches, runtime.training_precision(objective), compiled, graphs, stream)
 
 
 def share_between_processes(objective: Objective, runtime: Runtime) -> Any:

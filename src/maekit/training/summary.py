@@ -18,7 +18,7 @@ def summarise(trainer: Trainer) -> dict[str, str]:
         "batch": trainer.schedule.steps and _batch(trainer),
         "schedule": trainer.schedule.steps and _schedule(trainer),
         "sizes": _sizes(trainer),
-        "precision": f"{runtime.precision}, compiled" if trainer.placement.compiled else runtime.precision,
+        "precision": trainer.placement.precision + (", compiled" if trainer.placement.compiled else ""),
     }
     return {name: text for name, text in lines.items() if text}
 

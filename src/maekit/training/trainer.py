@@ -113,7 +113,7 @@ class Trainer:
             weight = len(batch) * runtime.world_size / self.schedule.batch_size
             is_last = rows == self.placement.microbatches[-1]  # gradients cross between processes only then
             with nullcontext() if is_last or runtime.world_size == 1 else self.forward.no_sync():
-                with runtime.autocast():
+                with runtime.autocast(self.placement.precision):
                     losses = self.forward(batch)
                 state.optimiser.backward(losses["loss"] * weight)
             meter.add_microbatch(losses, weight)

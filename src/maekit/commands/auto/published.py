@@ -106,15 +106,15 @@ def make_plan(
     wanted = (probed + min(counts.unlabelled, _ENOUGH_TAUGHT)) / teacher_seconds
     teacher_size, teacher_speed = _largest_size(_speeds(teacher, runtime), wanted)
 
-    speeds = list(_speeds(student, runtime))
+    scored = _FINE_TUNING_EPOCHS * counts.labelled * _TRAINING_COST + _VALIDATIONS * counts.validation
+    allowed = (_FINE_TUNING_SHARE if counts.unlabelled else 1) * seconds
     per_view = _TRAINING_COST / (_STUDENT_SHARE * seconds) if counts.unlabelled else 0
-    student_size, student_speed = _largest_size(speeds, per_view * _ENOUGH_SELF_TRAINED)
+    speeds = list(_speeds(student, runtime))
+    student_size, student_speed = _largest_size(speeds, min(scored / allowed, per_view * _ENOUGH_SELF_TRAINED))
     detailed = [each for each in speeds if each[0] <= max(student_size, _MOST_ENLARGED * (side or 0))]
     distilled_size, _ = _largest_size(detailed, per_view * _ENOUGH_DISTILLED)
 
-    fine_tuning = _FINE_TUNING_EPOCHS * counts.labelled * _TRAINING_COST  # in images scored
-    allowed = (_FINE_TUNING_SHARE if counts.unlabelled else 1) * seconds
-    fits = (fine_tuning + _VALIDATIONS * counts.validation) / student_speed < allowed
+    fits = scored / student_speed < allowed
     return Plan(
         teacher_size,
         student_size,

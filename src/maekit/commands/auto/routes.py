@@ -12,7 +12,7 @@ from maekit.models.load import load_model
 from maekit.models.spec import Model
 from maekit.training.run_folder import RunFolder
 
-_CLEARLY_BETTER = 0.9  # one route's loss, as a share of another's
+_CLEARLY_BETTER, _FAR_BETTER = 0.9, 0.75  # one route's loss, as a share of another's
 OTHER, ITSELF, BOTH = (0,), (1,), (0, 1)
 
 
@@ -30,11 +30,11 @@ Rule = Callable[[Losses], tuple[int, ...]]
 
 def favouring_self_training(losses: Losses) -> tuple[int, ...]:
     """A student of published weights goes well beyond where it began, while a taught one stays near its teachers."""
-    return ITSELF if losses[ITSELF] < _CLEARLY_BETTER * losses[OTHER] else min(losses, key=losses.__getitem__)
+    return ITSELF if losses[ITSELF] < _FAR_BETTER * losses[OTHER] else favouring_both(losses)
 
 
 def favouring_both(losses: Losses) -> tuple[int, ...]:
-    """A CNN and a ViT from scratch make different mistakes, so their mean nearly always beats either."""
+    """Unlike models make different mistakes, so their mean nearly always beats either."""
     best = min(losses, key=losses.__getitem__)
     return best if losses[best] < _CLEARLY_BETTER * losses[BOTH] else BOTH
 
