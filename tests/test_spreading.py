@@ -60,7 +60,7 @@ def test_neighbours_are_scikit_learns():
 
 
 @pytest.mark.parametrize(
-    ("wrong", "labels", "spreads"), [(21, 20, True), (21, 200, False), (30, 20, False), (19, 200, True)]
+    ("wrong", "labels", "spreads"), [(21, 20, True), (21, 200, False), (40, 20, False), (19, 200, True)]
 )
 def test_guesses_are_dropped_where_they_do_harm(wrong, labels, spreads):
     def probe(mistakes):

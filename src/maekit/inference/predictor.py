@@ -108,7 +108,7 @@ class Predictor:
 
     def speed(self) -> float:
         """Images per second through the network alone: the quicker of two batches."""
-        count = self.batch_size if self.runtime.on_gpu else max(1, self.batch_size // 4)
+        count = self.batch_size if self.runtime.on_gpu else max(1, self.batch_size // 2)
         images = torch.zeros(count, *self.model.spec.input_shape, device=self.runtime.device)
         return count / min(timeit.repeat(lambda: self.quick_logits(images).cpu(), number=1, repeat=2))
 

@@ -24,7 +24,7 @@ _PENALTY_PER_GUESS = 0.1  # so that the head follows clusters, and not each wron
 _LABEL_COPIES = 3
 _COMPARED_AT_ONCE = 1024
 # With few labels a class, guesses nearly always help, and the loss is too noisy to say otherwise by a small margin.
-_FEW_PER_CLASS, _CLEARLY_WORSE = 30, 1.1
+_FEW_PER_CLASS, _CLEARLY_WORSE = 30, 1.25
 
 
 def better_probe(plain: Probe, spread: Probe, labels: int) -> Probe:

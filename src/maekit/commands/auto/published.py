@@ -23,7 +23,7 @@ from maekit.training.sizes import typical_side
 
 _STUDENT = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 _TEACHER = "timm/vit_small_patch14_dinov2.lvd142m"
-_TEACHER_SHARE, _FINE_TUNING_SHARE = 0.35, 0.2  # of the time, at the most
+_TEACHER_SHARE, _FINE_TUNING_SHARE = 0.35, 0.3  # of the time, at the most
 _STUDENT_SHARE = 0.45
 # A smaller image is the lesser loss than falling short of these: images taught, and views in each kind of training.
 _ENOUGH_TAUGHT, _ENOUGH_DISTILLED, _ENOUGH_SELF_TRAINED = 1500, 4500, 12_000
@@ -90,7 +90,8 @@ def train(stages: Stages, task: Task, student: Model, teacher: Model) -> tuple[R
         last = stages.run_on_labels(classify, "self-trained", **start, unlabeled=task.unlabeled, minutes=stages.rest())
         return last, routes
 
-    pool = {"unlabeled": task.unlabeled, "unlabeled_count": plan.taught_images}
+    count = plan.taught_images if plan.taught_images < task.pool.count else None
+    pool = {"unlabeled": task.unlabeled, "unlabeled_count": count}
     if not task.is_multi_label:
         frozen = stages.run_on_labels(classify, "frozen-self-trained", **probe, **pool, score_test=False)
     start = {"config": published_recipe(student.spec), "init": str(fine_tuned.path), "image_size": plan.distilled_size}
