@@ -172,7 +172,7 @@ def test_routes_are_compared_on_the_same_images(frozen, fine_tuned, best):
         "frozen",
         with_scores(first, images),
         with_scores(second.flip(0)[4:], images.flip(0)[4:]),
-        routes.favouring_self_training,
+        routes.favouring_the_student,
     )
     assert found[0].teachers == [(0,), (1,), (0, 1)][best] and len(found[0].scores) == 36
 
@@ -202,3 +202,10 @@ def test_a_slower_machine_gets_smaller_images_and_fewer_taught_ones(monkeypatch)
         112,
         2,
     ) and slow.taught_images < 2000
+
+
+@pytest.mark.parametrize(
+    ("losses", "best"), [((0.42, 0.8, 0.47), (0, 1)), ((0.42, 1.2, 0.6), (0,)), ((1, 0.5, 0.48), (1,))]
+)
+def test_from_published_weights_both_teach_unless_one_is_far_better(losses, best):
+    assert routes.favouring_the_student(dict(zip([(0,), (1,), (0, 1)], losses, strict=True))) == best

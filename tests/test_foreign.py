@@ -136,7 +136,6 @@ def test_by_default_a_transformer_gives_the_labels_of_fp32(fast_bf16, trained):
 
 
 @pytest.mark.parametrize(("backbone", "expected"), [("test_efficientnet", "fp32"), ("test_vit", "bf16")])
-def test_on_a_cpu_depthwise_convolutions_train_in_fp32(backbone, expected, colours, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(devices, "_precision", lambda asked, on_gpu: "bf16" if asked == "auto" else asked)
+def test_on_a_cpu_depthwise_convolutions_train_in_fp32(backbone, expected, fast_bf16, colours, tmp_path, capsys):
     maekit.classify(backbone=backbone, image_size=32, data=colours, out=tmp_path, steps=1, val_share=0)
     assert f"precision  {expected}" in capsys.readouterr().err

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from maekit.commands.auto.config import AutoConfig
-from maekit.commands.auto.routes import ITSELF, Route, choose_route, favouring_self_training, teacher_flags
+from maekit.commands.auto.routes import ITSELF, Route, choose_route, favouring_the_student, teacher_flags
 from maekit.commands.auto.stages import SHORTEST_STAGE, Stages
 from maekit.commands.auto.task import Task
 from maekit.common.clock import seconds_left
@@ -82,7 +82,7 @@ def train(stages: Stages, task: Task, student: Model, teacher: Model) -> tuple[R
     )
     frozen = stages.run_on_labels(classify, "frozen", **probe, score_test=False)
 
-    teachers, routes = choose_route("frozen teacher", frozen, fine_tuned, favouring_self_training)
+    teachers, routes = choose_route("frozen teacher", frozen, fine_tuned, favouring_the_student)
     if teachers == ITSELF and not task.is_multi_label:
         # It will outgrow the fine-tuned model, and so needs labels that it has not learnt for a score of its own.
         afresh = task.val_share and stages.rest() >= _ENOUGH_TO_START_AFRESH

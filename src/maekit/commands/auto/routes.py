@@ -28,15 +28,15 @@ Losses = Mapping[tuple[int, ...], float]  # by teachers
 Rule = Callable[[Losses], tuple[int, ...]]
 
 
-def favouring_self_training(losses: Losses) -> tuple[int, ...]:
-    """A student of published weights goes well beyond where it began, while a taught one stays near its teachers."""
-    return ITSELF if losses[ITSELF] < _FAR_BETTER * losses[OTHER] else favouring_both(losses)
-
-
-def favouring_both(losses: Losses) -> tuple[int, ...]:
+def favouring_both(losses: Losses, margin: float = _CLEARLY_BETTER) -> tuple[int, ...]:
     """Unlike models make different mistakes, so their mean nearly always beats either."""
     best = min(losses, key=losses.__getitem__)
-    return best if losses[best] < _CLEARLY_BETTER * losses[BOTH] else BOTH
+    return best if losses[best] < margin * losses[BOTH] else BOTH
+
+
+def favouring_the_student(losses: Losses) -> tuple[int, ...]:
+    """Its folds have fewer labels than the probe's, and so understate it. Self-trained, it also outgrows its start."""
+    return ITSELF if losses[ITSELF] < _FAR_BETTER * losses[OTHER] else favouring_both(losses, _FAR_BETTER)
 
 
 def choose_route(name: str, other: RunFolder, fine_tuned: RunFolder, rule: Rule) -> tuple[tuple[int, ...], list[Route]]:
