@@ -33,6 +33,9 @@ def finetune(weights: str, size: int, data: Path, lr: float, steps: int, out: Pa
     head = set(model.get_classifier().parameters())
     for parameter in head:  # as timm's --head-init-scale 0. A random head's gradients spoil the features
         torch.nn.init.zeros_(parameter)
+    for module in model.modules():  # a few images would only disturb the statistics
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.eval()
     body = [parameter for parameter in model.parameters() if parameter not in head]
     groups = [{"params": body}, {"params": [p for p in model.parameters() if p in head], "lr": _HEAD_SCALE * lr}]
     optimiser = torch.optim.AdamW(groups, lr, weight_decay=0.05, fused=True)
