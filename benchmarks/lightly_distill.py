@@ -25,15 +25,20 @@ _NO_TELEMETRY = {
 }
 _SIZE, _BATCH = 112, 64  # both models get one tensor, so the size must suit patches of 14 and of 16
 _WARM_STEPS, _TIMED_STEPS = 2, 10
+_times: list[float] = []
 
 
 def steps_in(student: str, teacher: str, data: Path, minutes: float, out: Path, pretrained: bool = True) -> None:
     """Write how many steps fit in that time, leaving out start-up."""
-    times: list[float] = []
     models = _models(student, teacher, pretrained)
-    models[0].patch_embed.register_forward_hook(lambda *_: times.append(time.perf_counter()))
+    next(models[0].children()).register_forward_hook(_note_time)
     _pretrain(*models, data, _WARM_STEPS + _TIMED_STEPS + 1)
-    out.write_text(str(round(60 * minutes * _TIMED_STEPS / (times[-1] - times[-1 - _TIMED_STEPS]))))
+    out.write_text(str(round(60 * minutes * _TIMED_STEPS / (_times[-1] - _times[-1 - _TIMED_STEPS]))))
+
+
+def _note_time(*_: object) -> None:
+    """Not a closure, as the peer pickles the model with its hooks."""
+    _times.append(time.perf_counter())
 
 
 def distill(student: str, teacher: str, data: Path, steps: int, out: Path, pretrained: bool = True) -> None:
@@ -47,8 +52,9 @@ def distill(student: str, teacher: str, data: Path, steps: int, out: Path, pretr
 
 def _models(student: str, teacher: str, pretrained: bool) -> tuple[torch.nn.Module, torch.nn.Module]:
     timm.layers.set_fused_attn(DEVICE == "cuda")
+    any_size = {"dynamic_img_size": True} if "vit" in student else {}
     return (
-        timm.create_model(timm_name(student), pretrained=pretrained, dynamic_img_size=True, **_shape(pretrained)),
+        timm.create_model(timm_name(student), pretrained=pretrained, **any_size, **_shape(pretrained)),
         timm.create_model(timm_name(teacher), pretrained=True, img_size=_SIZE),
     )
 

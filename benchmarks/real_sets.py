@@ -29,11 +29,12 @@ class Attempt(NamedTuple):
     size: int
     lr: float
     steps: int
+    zero_head: bool = True
 
 
 @dataclass(frozen=True)
 class Peer:
-    """timm's fine-tune, with the rate, and then the length, that do best on a set's `tuning/` for its first draw."""
+    """timm's fine-tune, with the rate, and then the length and head, that do best on `tuning/` for the first draw."""
 
     data: Path
     weights: str
@@ -45,7 +46,7 @@ class Peer:
             return max(attempts, key=lambda attempt: self.top1(0, attempt, "tuning"))
 
         best = best_of(Attempt(self.size, lr, PEER_STEPS[0]) for lr in PEER_RATES)
-        return best_of(best._replace(steps=steps) for steps in PEER_STEPS)
+        return best_of(best._replace(steps=steps, zero_head=zero) for steps in PEER_STEPS for zero in (True, False))
 
     def test_top1(self, draw: int) -> float:
         return self.top1(draw, self.settings(), "test")
@@ -55,10 +56,11 @@ class Peer:
         return command_seconds("-m", "benchmarks.timm_finetune", *as_flags(flags | {"out": scratch / "peer.pt"}))
 
     def top1(self, draw: int, attempt: Attempt, split: str) -> float:
-        size, lr, steps = attempt
-        trained = self.results / "timm" / f"{Path(self.weights).name}-{size}-{self.data.name}-{draw}-{lr:g}-{steps}.pt"
+        size, lr, steps, zero_head = attempt
+        name = "-".join(map(str, (Path(self.weights).name, self.data.name, draw, *attempt)))
+        trained = self.results / "timm" / f"{name}.pt"
         if not trained.exists():
-            timm_finetune.finetune(self.weights, size, self.data / f"labelled_{draw}", lr, steps, trained)
+            timm_finetune.finetune(self.weights, size, self.data / f"labelled_{draw}", lr, steps, trained, zero_head)
         return timm_finetune.top1(self.weights, size, trained, self.data / split)
 
 

@@ -23,7 +23,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16 = DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported()
 
 
-def finetune(weights: str, size: int, data: Path, lr: float, steps: int, out: Path) -> None:
+def finetune(weights: str, size: int, data: Path, lr: float, steps: int, out: Path, zero_head: bool = True) -> None:
     """Train on every label with AdamW, crops and flips, and save the last weights."""
     torch.manual_seed(0)
     timm.layers.set_fused_attn(DEVICE == "cuda")
@@ -31,8 +31,9 @@ def finetune(weights: str, size: int, data: Path, lr: float, steps: int, out: Pa
     model, view = _model(weights, size, len(images.reader.class_to_idx))
     images.transform = create_transform(**view, is_training=True, scale=(0.5, 1), color_jitter=None)
     head = set(model.get_classifier().parameters())
-    for parameter in head:  # as timm's --head-init-scale 0. A random head's gradients spoil the features
-        torch.nn.init.zeros_(parameter)
+    if zero_head:  # as timm's --head-init-scale 0. A random head's gradients can spoil the features
+        for parameter in head:
+            torch.nn.init.zeros_(parameter)
     for module in model.modules():  # a few images would only disturb the statistics
         if isinstance(module, torch.nn.BatchNorm2d):
             module.eval()
