@@ -190,18 +190,13 @@ def test_a_slower_machine_gets_smaller_images_and_fewer_taught_ones(monkeypatch)
         return published.make_plan(model, model, 600, published.Counts(100, 0, 50_000), side, Runtime(DeviceConfig()))
 
     assert plan(1000) == published.Plan(224, 224, 224, 209_900, None)
-    assert [(each.student_size, each.distilled_size) for each in (plan(60), plan(60, 150), plan(60, 64))] == [
-        (128, 224),
-        (128, 160),
-        (128, 128),
-    ]
+    plans = plan(60), plan(60, side=150), plan(40), plan(40, side=64)
+    sizes = [(each.student_size, each.distilled_size) for each in plans]
+    assert sizes == [(160, 224), (160, 160), (128, 160), (128, 128)]
     assert plan(130).student_size == 224  # as fine-tuning on so few labels fits
     slow = plan(5)
-    assert (slow.teacher_size, slow.student_size, slow.fine_tuning_minutes) == (
-        160,
-        112,
-        2,
-    ) and slow.taught_images < 2000
+    assert (slow.teacher_size, slow.student_size, slow.fine_tuning_minutes) == (160, 112, 3)
+    assert slow.taught_images < 2000
 
 
 @pytest.mark.parametrize(
