@@ -208,4 +208,4 @@ def test_the_recipe_goes_by_the_labels_and_the_weights(trained, colours, tmp_pat
         maekit.classify.configure({"init": tmp_path / "published", "data": data}).optim.lr
         for data in (tmp_path / "t.csv", colours)
     ]
-    assert rates == [1e-4, 1e-3]
+    assert rates == [5e-5, 1e-3]
