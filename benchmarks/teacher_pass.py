@@ -1,5 +1,6 @@
 """What the teacher's one pass costs, and what each way of shortening it would lose."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import maekit
 from benchmarks.race import Round, lasting_runtime, race
 from benchmarks.real_sets import DINOV2, SETS, VIT_TINY, show_with_means
 from maekit.inference.predictor import Predictor
+from maekit.models.adapt import with_preprocessing
 from maekit.models.load import load_model
 from maekit.training.compilation import compile_blocks
 
@@ -27,7 +29,8 @@ def speed(teacher: str = DINOV2, sizes: tuple[int, ...] = (224, 168, 112), round
 
 def _passes(teacher: str, size: int, compiled: bool = False, **settings: str) -> Round:
     runtime = lasting_runtime(**settings)
-    predictor = Predictor(load_model(teacher, image_size=(size, size)), runtime)
+    model = load_model(teacher)
+    predictor = Predictor(with_preprocessing(model, replace(model.spec.preprocessing, size=(size, size))), runtime)
     if compiled:
         compile_blocks(predictor.network, runtime)
     images = torch.randn(predictor.batch_size, *predictor.model.spec.input_shape, device=runtime.device)
